@@ -5,6 +5,7 @@ from typing import Literal
 
 from coach.config.base import Config
 from coach.config.data import SupervisedDataConfig
+from coach.config.strategy import StrategyConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +24,8 @@ class DataCommand(SupervisedDataConfig):
     kind: Literal["auto", "supervised", "pairs", "prompts"] = "auto"
     """Read the rows as sft does, as rm and dpo do, or as the online trainers do. By default, by their layout."""
 
-    seed: int = 0
-    """Picks the rows of a proportion, and those held out."""
+    seed: int = StrategyConfig.seed
+    """Picks the rows of a proportion, and those held out, as the same seed does in a run."""
 
     show: int = 3
     """How many rows to print, with the trained tokens marked."""
