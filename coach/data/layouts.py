@@ -35,6 +35,10 @@ class Reading:
     layout: str
     example: Example
     columns: dict[str, Any]
+    unread: tuple[str, ...] = ()
+    """The columns, and the keys of messages as `messages.key`, that training on the row makes no use of."""
+    rejected: bool = False
+    """The row marks its reply as one not to imitate."""
 
 
 class Layouts:

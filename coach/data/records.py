@@ -15,6 +15,8 @@ TOO_LARGE = f"the row is longer than the limit of {MAX_CHARACTERS:,} characters:
 TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_DEPTH} levels"
 
 Message = dict[str, Any]
+"""A `role` and a text `content`, and where given `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. An
+assistant's may have a `weight` other than 1 for all its tokens, and `spans` of its content that weigh otherwise."""
 Content = str | list[Message]
 
 
@@ -30,7 +32,7 @@ class Record(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Characters of a plain completion whose tokens have a weight other than 1."""
+    """Characters of a plain completion, or of a message's content, whose tokens have a weight of their own."""
 
     start: int
     end: int
@@ -48,6 +50,10 @@ class Example:
     spans: Sequence[Sequence[Span]] = ()
     """For each completion."""
     tools: list[dict[str, Any]] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """The row's own variables for the chat template."""
+    prefill: bool = False
+    """The prompt's last message is the start of the assistant's reply, which each completion continues."""
 
     @property
     def has_empty_prompt(self) -> bool:
