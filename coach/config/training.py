@@ -8,6 +8,10 @@ from coach.errors import CoachError
 
 Schedule = Literal["constant", "linear", "cosine", "exponential", "noam"]
 
+MAX_BATCH_SIZE = 2**20
+"""The most rows, pairs or prompts in a step."""
+MAX_EPOCHS = 10**6
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(DataConfig):
@@ -18,7 +22,7 @@ class TrainConfig(DataConfig):
     the library writes nothing without one."""
 
     batch_size: int = 32
-    """Rows, pairs or prompts in a step, over all ranks."""
+    """Rows, pairs or prompts in a step, over all ranks. At most 1,048,576."""
 
     max_steps: int | None = None
     """Steps to train for. In online trainers a step is one round of sampling and learning."""
@@ -48,10 +52,16 @@ class TrainConfig(DataConfig):
     """Evaluate every so many steps. With evaluation data, a run always evaluates at its start and at its end."""
 
     save_steps: int = 100
-    """Write a checkpoint every so many steps, and at a new best evaluation. 0 leaves only the one at the end."""
+    """Write a checkpoint every so many steps, and at a new best evaluation. 0 turns both off."""
+
+    save_minutes: float = 10.0
+    """Also write one after the first step that ends this long after the last checkpoint. 0 turns that off."""
 
     keep_checkpoints: int = 2
     """How many of the latest checkpoints stay, beside the best. 0 keeps all."""
+
+    accept_changes: bool = False
+    """Go on although settings, data, models or code differ from the stored run's. run.json records what changed."""
 
     progress: bool = True
     """Show the progress on standard error."""
@@ -62,9 +72,11 @@ class TrainConfig(DataConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(1, "batch_size", "max_steps", "micro_batch_tokens", "eval_steps")
-        self._at_least(0, "max_grad_norm", "warmup_steps", "save_steps", "keep_checkpoints")
+        self._at_least(0, "max_grad_norm", "warmup_steps", "save_steps", "save_minutes", "keep_checkpoints")
+        self._within(1, MAX_BATCH_SIZE, "batch_size")
         self._within(0, 1, "warmup_ratio", "min_lr_ratio")
         self._positive("epochs")
+        self._within(0, MAX_EPOCHS, "epochs")
         for one, other in (("max_steps", "epochs"), ("warmup_steps", "warmup_ratio")):
             if getattr(self, one) and getattr(self, other):
                 raise CoachError(f"{one} and {other} are both given: keep one")
@@ -85,7 +97,7 @@ FREE_ON_RESUME = frozenset(
         # They change the length of the run, or what it records.
         *("max_steps", "epochs", "eval_steps", "eval_data", "save_steps", "keep_checkpoints", "progress"),
         *("eval_samples", "eval_greedy", "report", "dry_run", "dry_run_ranks", "dry_run_gpu_gib", "check_memory"),
-        *("callback", "callback_args"),
+        *("callback", "callback_args", "save_minutes", "accept_changes"),
         # They get a run past a failing reward or a slow environment.
         *("reward_timeout", "on_reward_error", "env_timeout"),
         # They change speed, memory and rounding.

@@ -1,5 +1,6 @@
 """Writing files and folders so that they appear whole or not at all."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from coach.errors import CoachError
+
+PRIVATE = 0o600
 
 
 def staging_path(path: Path) -> Path:
@@ -23,7 +26,9 @@ def writing(path: Path) -> Iterator[None]:
         # safetensors and tokenizers write from Rust, and wrap the system's error in types of their own.
         if isinstance(error, CoachError) or not (isinstance(error, OSError) or "(os error" in str(error)):
             raise
-        raise CoachError(f"cannot write {path}: {error}. Free some space or choose another place") from error
+        full = getattr(error, "errno", None) in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = "Free some space or choose" if full else "Mend that or choose"
+        raise CoachError(f"cannot write {path}: {error}. {advice} another place") from error
 
 
 @contextmanager
@@ -38,6 +43,18 @@ def replacing(path: Path) -> Iterator[Path]:
             commit(staged, path)
     finally:
         remove(staged)
+
+
+def write_text(path: Path, text: str, private: bool = False) -> None:
+    """Write a file whole. A `private` one is readable by its owner alone, from its first byte."""
+    with replacing(path) as staged:
+        staged.touch(PRIVATE if private else 0o666)
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def names_in(folder: Path) -> list[str]:
+    """The files in `folder` and below it."""
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
 
 
 def commit(staged: Path, path: Path) -> None:
@@ -67,8 +84,8 @@ def flush(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Remove a file or folder if it is there."""
-    if path.is_dir():
+    """Remove a file or folder if it is there. Of a link, only the link goes."""
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
-    elif path.exists():
+    elif os.path.lexists(path):
         path.unlink()
