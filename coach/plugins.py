@@ -1,11 +1,13 @@
-"""Users' own code, named as `file.py:name`."""
+"""Users' own code, named as `file.py:name`, and its arguments, which may hold a key and are never shown."""
 
 import functools
 import importlib.util
 import inspect
+import os
+import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +16,13 @@ from typing import Any
 from coach.errors import CoachError
 from coach.keys import derive_key
 
+REFERENCE = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*)\}")
+"""`${NAME}` in an argument stands for that environment variable, and `$${NAME}` for the text `${NAME}`."""
+
+_SHORTEST_SECRET = 6
+_labels: dict[str, str] = {}
+"""What `redacted` writes for each value that a user's code was given in this process."""
+
 
 def is_plugin(spec: str) -> bool:
     """Whether `spec` points into a Python file."""
@@ -21,21 +30,41 @@ def is_plugin(spec: str) -> bool:
 
 
 def load_plugin(spec: str) -> Any:
-    """The function or class that `file.py:name` names. Each file runs once, and can import its neighbours."""
-    file, _, name = spec.rpartition(":")
-    if not file.endswith(".py"):
-        raise CoachError(f"{spec!r} must name a file and something in it, as in file.py:name")
-    if not Path(file).is_file():
-        raise CoachError(f"{spec}: there is no file {file}")
-    module = _run(Path(file).resolve())
+    """The function or class that `file.py:name` names."""
+    module, name = plugin_module(spec)
     if not callable(found := getattr(module, name, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        file = spec.rpartition(":")[0]
         raise CoachError(f"{file} has no function or class {name!r}; it has {', '.join(own) or 'none'}")
     return found
 
 
-def check_arguments(function: Any, args: dict[str, Any], what: str, setting: str) -> None:
-    """Refuse `args`, which come from `setting`, if `function` does not take them."""
+def plugin_module(spec: str) -> tuple[ModuleType, str]:
+    """The module and the name in `file.py:name`. A file runs once unless it changes, and can import its neighbours."""
+    file, _, name = spec.rpartition(":")
+    if not file.endswith(".py"):
+        raise CoachError(f"{spec!r} must name a file and something in it, as in file.py:name")
+    path = Path(os.path.expanduser(file))  # noqa: PTH111 (pathlib raises for an unknown user)
+    try:
+        source = path.read_bytes()
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise CoachError(f"{spec}: there is no file {file}") from None
+    except OSError as error:
+        raise CoachError(f"{spec}: cannot read {file}: {error.strerror}") from None
+    return _run(path.resolve(), source), name
+
+
+class WithArguments(functools.partial[Any]):
+    """A `partial` whose keywords keep their references to environment variables until it is called."""
+
+    setting: str
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        return self.func(*self.args, *args, **_resolved(self.keywords, self.setting) | keywords)
+
+
+def with_arguments(function: Callable[..., Any], args: Mapping[str, Any], what: str, setting: str) -> WithArguments:
+    """`function` with the keywords `args`, which come from `setting`. Refuses those that it does not take."""
     signature = inspect.signature(function)
     try:
         signature.bind_partial(**args)  # a misspelt argument is named before the one that it leaves missing
@@ -43,6 +72,35 @@ def check_arguments(function: Any, args: dict[str, Any], what: str, setting: str
     except TypeError as error:
         known = ", ".join(signature.parameters) or "no arguments"
         raise CoachError(f"{what} takes {known}, but {error}: check {setting}") from None
+    _labels.update(labels_of(args, setting) | labels_of(_resolved(args, setting), setting))
+    bound = WithArguments(function, **args)
+    bound.setting = setting
+    return bound
+
+
+def check_arguments(function: Any, args: dict[str, Any], what: str, setting: str) -> None:
+    """Refuse `args`, which come from `setting`, if `function` does not take them."""
+    with_arguments(function, args, what, setting)
+
+
+def labels_of(args: Mapping[str, Any], setting: str) -> dict[str, str]:
+    """A label such as `<env_args.url>` for each text in `args`, and for each part of one that may be a key."""
+    labels = {}
+    for name, value in args.items():
+        for text in _texts(value):
+            passwords = re.findall(r"://[^/:@]*:([^/]+)@", text)
+            tokens = [part for part in re.split(r"[\s/:@?&=,;]", text) if len(part) > 7 and not part.isalpha()]
+            # An error often quotes a value with `repr`, which escapes it.
+            parts = [text, repr(text)[1:-1], *passwords, *tokens]
+            labels |= {part: f"<{setting}.{name}>" for part in parts if len(part) >= _SHORTEST_SECRET}
+    return labels
+
+
+def redacted(text: str, labels: Mapping[str, str] | None = None) -> str:
+    """`text` without the arguments that users' code was given in this process, and without those in `labels`."""
+    if not (known := _labels | dict(labels or {})):
+        return text
+    return re.sub("|".join(map(re.escape, sorted(known, key=len, reverse=True))), lambda found: known[found[0]], text)
 
 
 @contextmanager
@@ -50,7 +108,8 @@ def users_code(failure: str) -> Iterator[None]:
     """Turn what the block raises into a `CoachError` that starts with `failure`, and shows the user's own lines."""
     try:
         yield
-    except CoachError:
+    except CoachError as error:
+        error.args = (redacted(str(error)),)
         raise
     except Exception as error:
         raise CoachError(f"{failure}: {cause_of(error, own_frames=2)}") from error
@@ -59,18 +118,59 @@ def users_code(failure: str) -> Iterator[None]:
 def cause_of(error: BaseException, own_frames: int = 1) -> str:
     """An error from a user's code, with the end of its traceback. The first `own_frames` are coach's, and left out."""
     frames = traceback.format_tb(error.__traceback__)[own_frames:]
-    shown = "".join(frame for frame in frames[-4:] if "<frozen" not in frame)
-    return f"{type(error).__name__}: {error}\n{shown}".rstrip()
+    shown = "".join(frame for frame in frames[-4:] if "<frozen" not in frame and __file__ not in frame)
+    return f"{type(error).__name__}: {redacted(str(error))}\n{shown}".rstrip()
+
+
+def _resolved(value: Any, where: str) -> Any:
+    """Lists and mappings without a reference stay the objects that they are, since a script may share them."""
+
+    def variable(reference: re.Match[str]) -> str:
+        if (name := reference[1]) not in os.environ:
+            raise CoachError(
+                f"{where} refers to the environment variable {name}, which is not set: export it, or write "
+                f"$${{{name}}} for that very text"
+            )
+        return os.environ[name]
+
+    if not any("${" in text for text in _texts(value)):
+        return value
+    if isinstance(value, str):
+        return "${".join(REFERENCE.sub(variable, part) for part in value.split("$${"))
+    if isinstance(value, dict):
+        return {name: _resolved(one, f"{where}.{name}") for name, one in value.items()}
+    return type(value)(_resolved(one, where) for one in value) if type(value) in (list, tuple) else value
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for one in value.values() if isinstance(value, dict) else value:
+            yield from _texts(one)
+    elif isinstance(value, str | int | os.PathLike):
+        yield str(value)
 
 
 @functools.cache
-def _run(file: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"{file.stem}_{derive_key(str(file)):x}", file)
-    assert spec is not None and spec.loader is not None
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+def _run(file: Path, source: bytes) -> ModuleType:
     sys.path.append(str(file.parent))
+    # Under its own name, a process that the user's code spawns can import it, to unpickle one of its functions.
+    name = file.stem if _is_importable(file) else f"plugin_{derive_key(str(file)):x}"
+    if (imported := sys.modules.get(name)) and not hasattr(imported, "__source__"):
+        return imported
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    vars(module)["__source__"] = source  # the file may be edited before a run takes its fingerprint
     try:
-        spec.loader.exec_module(module)
+        exec(compile(source, file, "exec", dont_inherit=True), vars(module))  # a cached .pyc may be out of date
     except Exception as error:
+        del sys.modules[name]
         raise CoachError(f"{file} failed as it was imported: {cause_of(error)}") from error
     return module
+
+
+def _is_importable(file: Path) -> bool:
+    """Whether `import` finds this file by its name, and not another module."""
+    importlib.invalidate_caches()
+    spec = None if "." in file.stem or file.stem == "__main__" else importlib.util.find_spec(file.stem)
+    return bool(spec and spec.origin and Path(spec.origin).resolve() == file)

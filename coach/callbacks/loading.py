@@ -10,7 +10,7 @@ from coach.callbacks.performance import PerformanceEvaluator
 from coach.callbacks.weights_and_biases import WeightsAndBiases
 from coach.config.callbacks import CallbackConfig, class_name
 from coach.errors import CoachError
-from coach.plugins import check_arguments, is_plugin, load_plugin, users_code
+from coach.plugins import is_plugin, load_plugin, users_code, with_arguments
 
 BUILT_IN = {kind.__name__: kind for kind in (EarlyStopping, PerformanceEvaluator, SaveCheckpoint, WeightsAndBiases)}
 
@@ -25,6 +25,7 @@ def _built(spec: str, args: dict[str, Any]) -> Callback:
         raise CoachError(f"unknown callback {spec!r}: choose from {', '.join(BUILT_IN)}, or give file.py:Class")
     if not (inspect.isclass(kind) and issubclass(kind, Callback)):
         raise CoachError(f"{spec} must be a subclass of coach.callbacks.Callback")
-    check_arguments(kind, args, f"the callback {spec}", "callback_args")
-    with users_code(f"the callback {spec} cannot be built"):
-        return kind(**args)
+    name = class_name(spec)
+    build = with_arguments(kind, args, f"the callback {name}", f"callback_args.{name}")
+    with users_code(f"the callback {name} cannot be built"):
+        return build()

@@ -62,7 +62,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = COMMANDS[name]
     settings = parse_settings(command.settings, argv[1:], prog=f"coach {name}", description=command.summary)
     terminal.set_up_warnings()
-    with naming_savings(settings):
+    from coach.runs.command import running  # its package is slow to import
+
+    with naming_savings(settings), running(name):
         pkgutil.resolve_name(f"coach.cli.{command.function}")(settings)
 
 

@@ -1,14 +1,48 @@
-"""A run's settings as its files hold them, and as a reader is shown them."""
+"""A run's settings as its files hold them, and as others may be shown them.
+
+A number, a switch and a choice are harmless by their type. Any other value is private unless it is listed here.
+"""
 
 import importlib.metadata
 import json
 import platform
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from coach.config.commands import training
+from coach.plugins import REFERENCE, labels_of
+
+PRIVATE = "<private>"
+"""Stands for a value that is not shown."""
+
+ARGUMENTS = ("env_args", "callback_args")
+"""The settings that hold the arguments of a user's code."""
 
 _LIBRARIES = ("coach", "torch", "transformers", "datasets", "colossalai")
+
+_HARMLESS_TEXTS = {
+    "trainer": r"\w+",
+    "chat_template": "model|simple",
+    "encoding": "utf-8",
+    "env": "sql|shop|textworld|tools",
+    "reward": "kk|gsm8k|math",
+    "advantage": "grpo|dr_grpo|rloo",
+    "policy_loss": "clipped",
+    "callback": "EarlyStopping|WeightsAndBiases|PerformanceEvaluator|SaveCheckpoint",
+    "revision": "main|[0-9a-f]{40}",
+    # Each of these has matched a layer of the model.
+    "lora_targets": r"[\w.]+",
+    "lora_train_modules": r"[\w.]+",
+}
+_ON_THE_HUB = {
+    **dict.fromkeys(("pretrain", "reference", "critic", "reward", "embedding_model"), "models"),
+    **dict.fromkeys(("data", "eval_data", "ptx_data"), "datasets"),
+}
+_HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@[\w.-]+)?(?:#[\w.+%:\[\]-]+)?(?::[\d./]+)?")
 
 
 def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -16,22 +50,62 @@ def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(settings, default=str))
 
 
+def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` with `PRIVATE` for each value that is not known to be harmless."""
+    return {name: shown(name, value) for name, value in settings.items()}
+
+
+def shown(name: str, value: Any) -> Any:
+    """The value of the setting `name` if it is known to be harmless, and otherwise `PRIVATE`."""
+    if isinstance(value, list | tuple):
+        return [shown(name, one) for one in value]
+    if isinstance(value, str):
+        return value if _is_harmless(name, value) else PRIVATE
+    return value if isinstance(value, int | float | None) or (isinstance(value, dict) and not value) else PRIVATE
+
+
+def private_labels(settings: Mapping[str, Any]) -> dict[str, str]:
+    """For `redacted`: the settings that a prompt or an environment's reply may repeat."""
+    labels = {text: "<system_prompt>" for text in [settings.get("system_prompt")] if isinstance(text, str) and text}
+    for name in ARGUMENTS:
+        if isinstance(arguments := settings.get(name), dict):
+            labels |= labels_of(arguments, name)
+    return labels
+
+
+def changes(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:
+    """The entries in which two identities differ, or that one lacks, each with a text that shows no private value.
+
+    The entries of a mapping are named one by one, as in `env_args.api_key`.
+    """
+    found = {}
+    for name in {**one, **other}:
+        first, second = one.get(name, ...), other.get(name, ...)
+        if isinstance(first, dict) and isinstance(second, dict):
+            differing = (key for key in first | second if not _same(name, first.get(key, ...), second.get(key, ...)))
+            found |= {f"{name}.{key}": f"{name}.{key}" for key in differing}
+        elif not _same(name, first, second):
+            harmless = all(value is ... or shown(name, value) == value for value in (first, second))
+            sides = " and ".join("none" if value is ... else repr(value) for value in (first, second))
+            found[name] = f"{name}: {sides}" if harmless else name
+    return found
+
+
 def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> str:
     """The settings that both have and in which they differ, as text."""
-    return "; ".join(
-        f"{name}: {one[name]!r} and {other[name]!r}" for name in one if other.get(name, one[name]) != one[name]
-    )
+    both = [name for name in one if name in other]
+    return "; ".join(changes({name: one[name] for name in both}, {name: other[name] for name in both}).values())
 
 
 def stated_settings(settings: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` for the report and the model card.
+    """`settings` for the report and the model card, private ones included.
 
     A script gives settings such as `lr` to its optimizers and models, not to the trainer. Those come from `identity`.
     """
     stated = {name: value for name, value in settings.items() if name != "versions"}
     if "lr" not in settings:
         for name, values in identity.items():
-            if (found := re.fullmatch(r"the (\w+)'s (.+)", name)) and values:
+            if (found := re.fullmatch(r"the (\w+)'s (.+)", name)) and values and isinstance(values, list):
                 role, setting = found.groups()
                 same = all(value == values[0] for value in values)  # there is one for each group of parameters
                 stated[f"critic_{setting}" if role == "critic" else setting] = values[0] if same else values
@@ -43,3 +117,46 @@ def library_versions() -> dict[str, str]:
     """Those of Python, coach, and the libraries that decide its results."""
     found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES)
     return {"python": platform.python_version()} | {one.name: one.version for one in found if one}
+
+
+def _is_harmless(name: str, text: str) -> bool:
+    pattern = r"\d[\w.+!-]*" if str(name).startswith("version of ") else _HARMLESS_TEXTS.get(name, "")
+    if not text or text in _choices()[name] or re.fullmatch(pattern, text):
+        return True
+    return name in _ON_THE_HUB and _came_from_the_hub(_ON_THE_HUB[name], text)
+
+
+def _came_from_the_hub(kind: str, text: str) -> bool:
+    """`runs/sft` looks like a hub name too, and may be gone by now. So only what the hub's cache holds counts."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    found = _HUB_NAME.fullmatch(text) if len(text) < 200 else None
+    return bool(found and Path(HF_HUB_CACHE, "--".join([kind, *found[1].split("/")]), "snapshots").is_dir())
+
+
+@cache
+def _choices() -> Mapping[str, set[Any]]:
+    def literals(kind: Any) -> Iterator[Any]:
+        for part in get_args(kind):
+            yield from [part] if get_origin(kind) is Literal else literals(part)
+
+    choices = defaultdict[str, set[Any]](set)
+    for config in vars(training).values():
+        for name, field in getattr(config, "__dataclass_fields__", {}).items():
+            choices[name].update(literals(field.type))
+    return choices
+
+
+def _same(name: str, first: Any, second: Any) -> bool:
+    """In the arguments of a user's code, a reference to an environment variable equals anything in its place."""
+    if first == second or name not in ARGUMENTS or first is ... or second is ...:
+        return first == second
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_same(name, first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(_same(name, *pair) for pair in zip(first, second, strict=True))
+    for template, value in ((first, second), (second, first)):
+        if isinstance(template, str) and len(fixed := REFERENCE.split(template)[::2]) > 1:
+            if re.fullmatch(".*".join(map(re.escape, fixed)), str(value), re.DOTALL):
+                return True
+    return False
