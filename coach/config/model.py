@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from coach.config.base import Config, shared_values
+from coach.config.source import SourceConfig
 from coach.errors import CoachError
+
+ExportDtype = Literal["fp32", "bf16", "fp16"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +31,16 @@ class LoraConfig(Config):
     lora_train_bias: Literal["none", "all", "lora_only"] = "none"
     """Which biases train: none, all, or those of the layers with an adapter."""
 
+    lora_train_tokens: list[int] | None = None
+    """The ids of tokens whose embeddings train beside the adapters. By default, those that end a reply but that the
+    base never learned."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(0, "lora_rank")
         self._positive("lora_alpha")
         given = self.lora_alpha or self.lora_targets or self.lora_train_modules or self.lora_train_bias != "none"
-        if given and not self.lora_rank:
+        if (given or self.lora_train_tokens) and not self.lora_rank:
             raise CoachError("the other lora_* settings have no effect without lora_rank: set it, or leave them out")
 
 
@@ -64,7 +71,7 @@ def check_quantized_strategy(strategy: str) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig(TuningConfig):
+class ModelConfig(TuningConfig, SourceConfig):
     """The model."""
 
     pretrain: str
@@ -85,4 +92,16 @@ class ModelConfig(TuningConfig):
         """The keywords for a model's `from_pretrained`."""
         rare = {name: getattr(self, name) for name in ("from_scratch", "quantize", "router_aux_loss_coef")}
         given = {name: value for name, value in rare.items() if value is not None and value is not False}
+        given |= self.source_options()
         return shared_values(self, LoraConfig) | given | {"checkpoint": self.gradient_checkpointing}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(Config):
+    """What a run writes at its end."""
+
+    export_dtype: ExportDtype = "fp32"
+    """The type of the exported weights. bf16 and fp16 take half the space, and round small updates away."""
+
+    adapter_only: bool = False
+    """Write only adapter/ of a LoRA run, and no merged model/."""

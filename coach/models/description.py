@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 
 from coach.errors import CoachError
-from coach.models import families, lora
+from coach.models import families, lora, origin
 from coach.models.actor import Actor
 from coach.models.loading import load_body_and_head, load_language_model, quietly
 from coach.models.scorer import Scorer
@@ -23,6 +23,8 @@ def describe(scorer: Scorer) -> dict[str, Any]:
     described: dict[str, Any] = {
         "kind": "actor" if isinstance(scorer, Actor) else "critic" if scorer.per_token else "reward",
         "base": str(Path(base).resolve()) if base and Path(base).is_dir() else base,
+        "base_weights": origin.of(scorer.model).weights,
+        "base_settings": origin.result_settings(scorer.model.config),
         "config": scorer.model.config.to_json_string(),
         "stop_ids": sorted(families.stop_ids(scorer.model)),
         "trains_all": all(parameter.requires_grad for parameter in scorer.parameters()),

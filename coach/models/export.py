@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from coach.errors import CoachError
-from coach.models import adapter, families, lora, statistics
+from coach.models import adapter, families, lora, origin, statistics
 from coach.models.actor import Actor
 from coach.models.loading import HEAD_FILE, load_body_and_head, load_language_model, quietly
 from coach.models.scorer import Scorer
@@ -25,8 +25,9 @@ def write_model(folder: Path, scorer: Scorer, weights: dict[str, Tensor], tokeni
     with quietly():
         shell.save_pretrained(folder, state_dict={names[name]: merged[name] for name in merged if name in names})
     _write_rest(folder, weights, names, tokenizer)
-    for name, content in scorer.processor_files.items():
-        (folder / name).write_bytes(content)
+    for name, content in origin.of(scorer.model).files.items():
+        if name != "config.json":
+            (folder / name).write_bytes(content)
 
 
 def write_adapter(folder: Path, scorer: Scorer, weights: dict[str, Tensor], tokenizer: Any = None) -> None:

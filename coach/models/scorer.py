@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from coach.config.model import TuningConfig
 from coach.data.groups import Continuation, Group
 from coach.errors import CoachError
-from coach.models import attention, families, last_layer, llama_like, norm, processor, stored, tuning
+from coach.models import attention, families, last_layer, llama_like, norm, origin, stored, tuning
 from coach.models.experts import Routing
 from coach.models.forwards import Forward, function_of
 from coach.models.head import plain
@@ -32,6 +32,7 @@ class Scorer(nn.Module):
         super().__init__()
         if not isinstance(model, PreTrainedModel):
             raise CoachError(f"{type(self).__name__} takes a transformers model, not {type(model).__name__}")
+        origin.of(model)  # while its weights are as they came
         self.model = model.eval()
         if self.per_token:
             families.make_causal(model)
@@ -44,7 +45,6 @@ class Scorer(nn.Module):
         elif families.needs_eager_attention(model.config):
             model.set_attn_implementation("eager")
         self.router_aux_loss_coef = tuning.router_coefficient(model, settings)
-        self.processor_files = processor.read_files(model)
         tuning.apply(model, settings)
         stored.to_fp32(model)  # the strategy sets the precision
         if checkpoint:

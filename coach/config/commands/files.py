@@ -5,11 +5,13 @@ from typing import Literal
 
 from coach.config.base import Config
 from coach.config.data import SupervisedDataConfig
+from coach.config.model import ExportDtype
+from coach.config.source import SourceConfig
 from coach.config.strategy import StrategyConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataCommand(SupervisedDataConfig):
+class DataCommand(SupervisedDataConfig, SourceConfig):
     """What to show."""
 
     data: list[str]
@@ -39,7 +41,7 @@ class DataCommand(SupervisedDataConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportCommand(Config):
+class ExportCommand(SourceConfig):
     """What to export."""
 
     pretrain: str
@@ -53,6 +55,12 @@ class ExportCommand(Config):
 
     role: str | None = None
     """Which of a checkpoint's models: actor, critic or reward. By default, the one that its run exports."""
+
+    export_dtype: ExportDtype = "fp32"
+    """The type of the exported weights. bf16 and fp16 take half the space, and round small updates away."""
+
+    accept_changes: bool = False
+    """Merge LoRA into a base whose weights or config have changed since the run. The model card says so."""
 
 
 @dataclass(frozen=True, kw_only=True)
