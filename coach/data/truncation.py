@@ -1,9 +1,11 @@
-"""The one rule for rows that are too long: a prompt loses its beginning, and then a row loses its end."""
+"""The one rule for rows that are too long: the oldest context goes first, and the end only where that is no help."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from coach.config.data import DataConfig
 from coach.data.groups import Continuation, Group
+from coach.data.pairs import shared_length
 from coach.data.records import Dropped
 from coach.data.report import Report
 from coach.errors import CoachError
@@ -31,7 +33,7 @@ class Lengths:
 
     def fit_prompt(self, ids: tuple[int, ...], bos: tuple[int, ...], report: Report) -> tuple[int, ...]:
         """A prompt that leaves room for a response."""
-        kept = self._end_of(ids, bos)
+        kept = _end_of(ids, self.prompt, bos)
         if self.row and len(kept) >= self.row:
             raise CoachError(
                 f"the prompt has {len(ids)} tokens, which leaves no room for a response under {self.origin} of "
@@ -45,30 +47,91 @@ class Lengths:
         """A group that fits. Raises `Dropped` if what fits teaches nothing."""
         if not all(any(one.weights) for one in group.continuations):
             raise Dropped("no trained token")
-        if pair and group.continuations[0].ids == group.continuations[1].ids:
+        if pair and _same(group):
             raise Dropped("both sides are the same")
-        prefix, continuations = self._end_of(group.prefix, bos), group.continuations
-        if self.row and len(prefix) + max(len(one.ids) for one in continuations) > self.row:
-            continuations = tuple(self._start_of(one, max(self.row - len(prefix), 0)) for one in continuations)
-            if pair and continuations[0].ids == continuations[1].ids:
+        fitted = group
+        if self.prompt and len(group.prefix) > self.prompt:
+            fitted = replace(group, prefix=_end_of(group.prefix, self.prompt, bos))
+        cuts = ["prompt over max_prompt_length"] * (fitted is not group)
+        if self.row and len(fitted.prefix) + max(len(one.ids) for one in fitted.continuations) > self.row:
+            whole = _with_shared_context(fitted, self.row, bos, pair=pair)
+            prefix = _end_of(whole.prefix, _context_kept(whole, self.row, bos, pair=pair), bos)
+            fitted = Group.of(prefix, [self._start_of(one, self.row - len(prefix)) for one in whole.completions])
+            if pair and _same(fitted):
                 raise Dropped(f"both sides are the same within {self.origin}")
-            report.cut[f"longer than {self.origin}"] += 1
-        if len(prefix) < len(group.prefix):
-            report.cut["prompt over max_prompt_length"] += 1
-        return Group(prefix, continuations)
+            cuts += [f"oldest context, to fit {self.origin}"] * (len(prefix) < len(whole.prefix))
+            cuts += [f"longer than {self.origin}"] * (fitted.continuations != whole.continuations)
+        report.cut.update(cuts)
+        return fitted
 
-    def _end_of(self, ids: tuple[int, ...], bos: tuple[int, ...]) -> tuple[int, ...]:
-        """The end of a prompt holds the question and opens the reply. The BOS stays before it."""
-        if not self.prompt or len(ids) <= self.prompt:
-            return ids
-        head = bos if ids[: len(bos)] == bos and len(bos) < self.prompt else ()
-        return head + ids[len(head) - self.prompt :]
-
-    def _start_of(self, continuation: Continuation, room: int) -> Continuation:
+    def _start_of(self, completion: Sequence[Continuation], room: int) -> list[Continuation]:
         """No EOS is put on a reply that is cut: that would teach the model to stop in the middle."""
-        if len(continuation.ids) <= room:
-            return continuation
-        end = max((position + 1 for position in continuation.trained if position < room), default=0)
-        if not end:
+        ends = [len(one.ids) if len(one.ids) <= room else _trained_end(one.weights[:room]) for one in completion]
+        if not any(ends):
             raise Dropped(f"no trained token within {self.origin}")
-        return Continuation(continuation.ids[:end], continuation.weights[:end])
+        return [
+            Continuation(one.ids[:end], one.weights[:end]) for one, end in zip(completion, ends, strict=True) if end
+        ]
+
+
+def _context_kept(group: Group, limit: int, bos: tuple[int, ...], *, pair: bool) -> int:
+    """How many tokens of the prefix a row that is too long keeps.
+
+    A conversation keeps its opening if its first reply fits after it, since later turns rest on it. A pair does not:
+    what makes one side better may lie anywhere.
+    """
+    context, least = len(group.prefix), _least_context(len(group.prefix), limit, bos)
+    first = max(_first_reply_end(completion[0].weights) for completion in group.completions)
+    longest = max(_trained_end(one.weights) for one in group.continuations)
+    if not pair and context + first <= limit:
+        return context
+    if least + longest <= limit:
+        return min(context, limit - longest)
+    # The end must go whatever is done, so the context gives way only down to half of the row.
+    half = min(context, max(limit // 2, least))
+    return min(half, limit - first) if least + first <= limit else half
+
+
+def _least_context(context: int, limit: int, bos: tuple[int, ...]) -> int:
+    """A reply that is learned without the end of its question teaches to ignore questions."""
+    return min(context, max(limit // 8, len(bos) + 1), limit - 1)
+
+
+def _with_shared_context(group: Group, limit: int, bos: tuple[int, ...], *, pair: bool) -> Group:
+    """The group with all the context that its continuations share in its prefix.
+
+    A pair learns nothing from the start that its sides share, so that is context too where it crowds out the rest.
+    """
+    ends = [_trained_end(one.weights) for one in group.continuations]
+    shared = shared_length(*(one.ids[: end - 1] for one, end in zip(group.continuations, ends, strict=True)))
+    crowded = _least_context(len(group.prefix), limit, bos) + max(ends) > limit
+    helps = _least_context(len(group.prefix) + shared, limit, bos) + max(ends) - shared <= limit or shared > limit // 4
+    if not (pair and crowded and helps):
+        shared = min(shared, *(_trained_start(one.weights) for one in group.continuations))
+    rests = tuple(Continuation(one.ids[shared:], one.weights[shared:]) for one in group.continuations)
+    return replace(group, prefix=group.prefix + group.continuations[0].ids[:shared], continuations=rests)
+
+
+def _end_of(ids: tuple[int, ...], length: int | None, bos: tuple[int, ...]) -> tuple[int, ...]:
+    """The end of a prompt holds the question and opens the reply. The BOS stays before it."""
+    if not length or len(ids) <= length:
+        return ids
+    head = bos if ids[: len(bos)] == bos and len(bos) < length else ()
+    return head + ids[len(head) - length :]
+
+
+def _same(pair: Group) -> bool:
+    chosen, rejected = ([one.ids for one in side] for side in pair.completions)
+    return chosen == rejected
+
+
+def _trained_start(weights: Sequence[float]) -> int:
+    return next((at for at, weight in enumerate(weights) if weight), len(weights))
+
+
+def _trained_end(weights: Sequence[float]) -> int:
+    return len(weights) - _trained_start(weights[::-1])
+
+
+def _first_reply_end(weights: Sequence[float]) -> int:
+    return next((at for at in range(_trained_start(weights), len(weights)) if not weights[at]), len(weights))
