@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
 
-from coach.data.messages import brief
+from coach.data.cells import brief, to_list
 from coach.errors import CoachError
 
 
 def is_ids(value: Any) -> bool:
     """Whether a row is a tensor, an array or a list of numbers, or has them as its `input_ids`."""
     if isinstance(value, Mapping):
-        return value.get("input_ids") is not None
+        return (ids := value.get("input_ids")) is not None and not (isinstance(ids, str) and not ids)
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], Number)
     return hasattr(value, "tolist") and not isinstance(value, str)
@@ -20,6 +20,8 @@ def is_ids(value: Any) -> bool:
 def ids_of(ids: Any, mask: Any = None) -> tuple[int, ...]:
     """The ids that the mask keeps. Without one, all: a pad id is often also the EOS."""
     ids, mask = (part.tolist() if hasattr(part, "tolist") else part for part in (ids, mask))
+    if isinstance(ids, str):
+        ids, mask = to_list(ids, "input_ids"), to_list(mask, "attention_mask") if mask else None
     if not isinstance(ids, list | tuple) or not all(hasattr(one, "__index__") and one >= 0 for one in ids):
         raise CoachError(f"a prompt of ids must be a list of whole numbers from 0, not {brief(ids)}")
     if mask is not None and len(mask) != len(ids):

@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 from math import inf
 from typing import Any
 
+from coach.data.cells import brief, fold, is_blank, refuse_media, to_list
 from coach.data.groups import Continuation, Group
-from coach.data.messages import brief, refuse_media, to_list
 from coach.data.pairs import shared_length
 from coach.data.records import Dropped
 from coach.errors import CoachError
@@ -50,13 +50,13 @@ def is_id_pair(row: Any) -> bool:
 def unread_beside_ids(row: Mapping[Any, Any], *, pairs: bool) -> tuple[str, ...]:
     """The filled columns of a tokenised row that `groups_of_ids` makes no use of."""
     read = {name for part in _parts(row, pairs).values() for name, _ in part.values()}
-    return tuple(str(name) for name, cell in row.items() if name not in read and _is_filled(cell))
+    return tuple(str(name) for name, cell in row.items() if name not in read and not is_blank(cell))
 
 
 def _parts(row: Any, pairs: bool) -> dict[str, _Part]:
-    if not isinstance(row, Mapping) or _ID_COLUMNS.isdisjoint([str(name).strip().lower() for name in row]):
+    if not isinstance(row, Mapping) or _ID_COLUMNS.isdisjoint(map(fold, row)):
         return {}
-    cells = {str(name).strip().lower(): (name, cell) for name, cell in row.items() if _is_filled(cell)}
+    cells = {fold(name): (name, cell) for name, cell in row.items() if not is_blank(cell)}
     found = {part: {key: cells[name] for name, key in names.items() if name in cells} for part, names in _PARTS.items()}
     found = {part: fields for part, fields in found.items() if "input_ids" in fields}
     if "row" in found and not pairs:
@@ -67,10 +67,6 @@ def _parts(row: Any, pairs: bool) -> dict[str, _Part]:
         if all(side in found for side in sides):
             return {part: found[part] for part in ("prompt", *sides) if part in found}
     return {}
-
-
-def _is_filled(cell: Any) -> bool:
-    return cell is not None and not (isinstance(cell, str) and not cell.strip())
 
 
 def _weighted(part: _Part) -> _Weighted:

@@ -1,36 +1,36 @@
 """Recognises a row's layout from its columns, and reads it as an example."""
 
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from coach.config.data import DataConfig
 from coach.data import summaries
-from coach.data.messages import brief, refuse_media, to_content, to_list, to_messages, to_text, to_tools
-from coach.data.pairs import is_dialogue, split_dialogues, split_messages, split_texts
-from coach.data.records import Content, Example, Message
+from coach.data.cells import brief, fold, is_text, refuse_media, to_list, to_text
+from coach.data.columns import (
+    CHOSEN,
+    CONVERSATIONS,
+    LABELS,
+    OTHER_PROMPTS,
+    PROMPTS,
+    REJECTED,
+    REPLIES,
+    SETTINGS,
+    Columns,
+    Row,
+)
+from coach.data.marks import number_in, weight_by
+from coach.data.messages import decoded, has_turns, to_content, to_messages
+from coach.data.pairs import after_prompt, is_dialogue, opens_reply, split_dialogues, split_messages, split_texts
+from coach.data.prompt_parts import is_verl, open_request, prompt_of, template_kwargs_of, tools_of, with_system
+from coach.data.records import Content, Example, Span
 from coach.errors import CoachError
-
-# The columns that can hold a prompt, in order of precedence, each with the name of its layout.
-_PROMPTS = {
-    "messages": "messages",
-    "conversations": "ShareGPT",
-    "conversation": "messages",
-    "instruction": "Alpaca",
-    "prompt": "prompt",
-    "question": "question",
-}
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_REPLIES = ("completion", "output", "answer", "response")
-_NAMES = {*_PROMPTS, *_REPLIES, *summaries.COLUMNS, "chosen", "rejected", "text", "input", "history", "system", "tools"}
-
-_OPEN_CHATML = re.compile(r"<\|im_start\|>assistant\n(?!.*<\|im_(start|end)\|>)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A row's layout, its example, and the columns that did not go into the prompt."""
+    """A row's layout, its example, and the columns that rewards get."""
 
     layout: str
     example: Example
@@ -45,152 +45,189 @@ class Layouts:
     """Reads rows under one mapping of column names."""
 
     def __init__(self, config: DataConfig) -> None:
-        if unknown := sorted(set(config.columns) - _NAMES):
-            raise CoachError(
-                f"columns maps coach's names to the file's, and coach has no column {unknown[0]!r}: choose from "
-                f"{', '.join(sorted(_NAMES))}"
-            )
-        self._mapped = {_fold(theirs): ours for ours, theirs in config.columns.items()}
-        if len(self._mapped) < len(config.columns):
-            raise CoachError(f"columns maps two names to one column: {config.columns}")
+        self._columns = Columns(config.columns)
         self._templated = bool(config.chat_template or config.system_prompt or config.chat_template_kwargs)
         self._summaries = summaries.Summaries(config)
         self.mapped_seen: set[str] = set()
         """The mapped names that some row had."""
 
     def is_column(self, name: str) -> bool:
-        """Whether a layout uses a column of this name."""
-        return _fold(name) in _NAMES or _fold(name) in self._mapped
+        """Whether a layout is recognised by a column of this name."""
+        return self._columns.is_known(name)
 
     def read(self, value: Any) -> Reading:
         """Read a dict, a text or a conversation."""
-        if isinstance(value, str | list | tuple):
+        if isinstance(value, (str, list, tuple)):
             value = {"text" if isinstance(value, str) else "messages": value}
-        if not isinstance(value, Mapping):
+        if not isinstance(value, (dict, Mapping)):
             raise CoachError(f"a row must be an object with columns, a text or a conversation, not {brief(value)}")
-        named, mapped = self._rename(value)
-        refuse_media(named, "the row")
-        row = {name: cell for name, cell in named.items() if cell is not None}
-        source, reply = _first(_PROMPTS, row, mapped), _first(_REPLIES, row, mapped)
-        used = [source, "system", "history", "input" if source == "instruction" else None]
-        if layout := self._summaries.layout_of(row):
-            example = self._summaries.read(row, layout)
-        elif "chosen" in row and "rejected" in row and not mapped & {*_REPLIES, "text"}:
-            layout, example = self._pair(row, source)
-        elif "text" in row and (not source or "text" in mapped):
-            layout, example, used = "text", Example(to_text(row["text"], "text"), [""], whole=True), ["text"]
-        elif source:
-            layout, example = _prompt_and_reply(row, source, reply)
-        else:
-            raise CoachError(
-                f"no layout has the columns {_listed(named)}. A row needs messages, conversations, instruction, "
-                "prompt, question, text, or chosen and rejected; map other names with --columns "
-                "'{question: NAME, answer: NAME}'"
-            )
-        if not isinstance(example.prompt, str) and row.get("tools"):
-            example = replace(example, tools=to_tools(row["tools"]))
-        # A reward finds a mapped column under the file's name too.
-        own = {name: cell for name, cell in value.items() if self._mapped.get(_fold(name), used[0]) not in used}
-        return Reading(layout, example, {name: cell for name, cell in named.items() if name not in used} | own)
+        header = self._columns.header(tuple(value))
+        self.mapped_seen.update(header.mapped)
+        if header.media:
+            refuse_media({name: value[header.named[name]] for name in header.media}, "the row")
+        row = Row(value, header)
+        column = row.first(PROMPTS)
+        source = _other_source(row, column) if column != "instruction" and row.is_blank(column) else column
+        layout, example = self._example(row, source)
+        if not row.cells.keys().isdisjoint(SETTINGS) and _is_conversation(example):
+            example = replace(example, tools=tools_of(row), template_kwargs=template_kwargs_of(row))
+        rejected = any([_rejects(row, mark, source, example) for mark in header.marks])  # noqa: C419 (each is read)
+        used = ("text",) if layout == "text" else (column, "system", "history", column == "instruction" and "input")
+        columns = {name: value[key] for name, key in header.named.items() if name not in used}
+        if header.mapped:  # a reward finds a mapped column under the file's name too
+            columns |= {key: value[key] for name, key in header.mapped.items() if name not in used}
+        return Reading(layout, example, columns, row.unread(), rejected)
 
-    def _rename(self, row: Mapping[Any, Any]) -> tuple[dict[str, Any], set[str]]:
-        named: dict[str, Any] = {}
-        mapped: dict[str, Any] = {}
-        for key, cell in row.items():
-            folded = _fold(key)
-            into = mapped if folded in self._mapped else named
-            name = self._mapped.get(folded, folded if folded in _NAMES else str(key))
-            if name in into:
-                raise CoachError(f"two columns are named {folded!r}, apart from case and spaces: rename one")
-            into[name] = cell
-        self.mapped_seen.update(mapped)
-        return named | mapped, set(mapped)
+    def _example(self, row: Row, source: str | None) -> tuple[str, Example]:
+        cells, mapped = row.cells, row.header.mapped
+        if layout := self._summaries.layout_of(cells):
+            row.read.update(summaries.LAYOUTS[layout].columns)
+            return layout, self._summaries.read(cells, layout)
+        worse = row.first(REJECTED)
+        if worse and mapped.keys().isdisjoint((*REPLIES, "text")) and (pair := self._pair(row, source, worse)):
+            return pair
+        if "text" in cells and ("text" in mapped or source not in PROMPTS or not row.filled((source, *REPLIES))):
+            return "text", Example(to_text(row.take("text"), "text"), [""], whole=True)
+        if "segments" in cells and row.is_blank(source):
+            return "segments", _segments(row.take("segments"))
+        if source:
+            return _prompt_and_reply(row, source)
+        names = [name if fold(name) in cells else f"{name} (null)" for name in row.header.named]
+        raise CoachError(
+            f"no layout has the columns {', '.join(names[:20]) or '(none)'}{' and more' * (len(names) > 20)}. A row "
+            "needs messages, conversations, instruction, prompt, question, text, or chosen and rejected; map other "
+            "names with --columns '{question: NAME, answer: NAME}'"
+        )
 
-    def _pair(self, row: dict[str, Any], source: str | None) -> tuple[str, Example]:
-        prompt = _prompt(row, source) if source else None
-        chosen, rejected = to_content(row["chosen"], "chosen"), to_content(row["rejected"], "rejected")
+    def _pair(self, row: Row, source: str | None, worse: str) -> tuple[str, Example] | None:
+        better = row.first(CHOSEN)
+        # A table that mixes pairs with other rows leaves both cells of those empty.
+        if row.is_blank(better) and row.is_blank(worse) and (not better or row.filled((*REPLIES, *CONVERSATIONS))):
+            return None
+        if not better or (row.is_blank(better) and worse != "rejected" and row.filled((*REPLIES, *CONVERSATIONS))):
+            return _reply_and_rejected(row, source, worse) if source and worse != "rejected" else None
+        sides = _sides(row, better, worse)
+        chosen, rejected = sides
+        # Beside whole texts, a column that may be something else than the prompt adds nothing to them.
+        if source in OTHER_PROMPTS and all(isinstance(side, str) and _opens(side, row.cells[source]) for side in sides):
+            row.read.add(source)
+            source = None
+        prompt = prompt_of(row, source) if source else None
         if isinstance(chosen, str) and isinstance(rejected, str):
-            if prompt is not None:
-                return f"{_PROMPTS[str(source)]} pairs", Example(prompt, [chosen, rejected])
-            if is_dialogue(chosen) and is_dialogue(rejected):
+            if prompt is None and is_dialogue(chosen) and is_dialogue(rejected):
                 return "hh-rlhf dialogues", split_dialogues(chosen, rejected, as_messages=self._templated)
-            return "pairs with an implicit prompt", split_texts(chosen, rejected)
-        if isinstance(chosen, str) or isinstance(rejected, str):
-            raise CoachError("chosen and rejected must both be texts, or both be messages")
-        # Some files repeat the prompt at the start of both sides.
-        repeated = chosen and chosen[0]["role"] != "assistant" and (isinstance(prompt, str) or prompt is None)
-        if prompt is None or repeated or (prompt and prompt[:1] == chosen[:1] == rejected[:1]):
-            shared = split_messages(chosen, rejected)
-            return "pairs with an implicit prompt", replace(shared, prompt=_with_system(row, shared.prompt))
-        return f"{_PROMPTS[str(source)]} pairs", Example(prompt, [chosen, rejected])
+            if prompt is None:
+                return "pairs with an implicit prompt", split_texts(chosen, rejected)
+        elif isinstance(chosen, str) or isinstance(rejected, str):
+            raise CoachError(f"{better} and {worse} must both be texts, or both be messages")
+        elif prompt is None or _repeats(prompt, chosen, rejected):
+            if source and prompt and not _texts(prompt) <= _texts(chosen + rejected):
+                row.read.remove(source)
+            shared, sides = split_messages(chosen, rejected)
+            return "pairs with an implicit prompt", Example(with_system(row, shared), sides)
+        return f"{PROMPTS.get(str(source), source)} pairs", after_prompt(prompt, sides, may_prefill=source == "prompt")
 
 
-def _prompt_and_reply(row: dict[str, Any], source: str, reply: str | None) -> tuple[str, Example]:
-    prompt = _prompt(row, source)
-    layout = "verl" if _is_verl(row, source) else _PROMPTS[source]
-    if source in _CONVERSATIONS and not isinstance(prompt, str):
-        if prompt and prompt[-1]["role"] == "assistant":
-            return layout, Example(prompt[:-1], [prompt[-1:]], whole=True)
-        if not reply:
+def _other_source(row: Row, column: str | None) -> str | None:
+    """Where the prompt is, in a row that has nothing under the usual names."""
+    if "input" in row.cells:
+        open_request(row)
+    others = [name for name in row.filled(OTHER_PROMPTS) if is_text(row.cells[name]) or has_turns(row.cells[name])]
+    return next(iter(row.filled(PROMPTS) or others), column)
+
+
+def _prompt_and_reply(row: Row, source: str) -> tuple[str, Example]:
+    prompt = prompt_of(row, source)
+    layout = "verl" if is_verl(row, source) else PROMPTS.get(source, source)
+    if source in CONVERSATIONS and not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant":
+        return layout, Example(prompt[:-1], [prompt[-1:]], whole=True)
+    if not (reply := row.first(REPLIES)):
+        if source in CONVERSATIONS:
             return layout, Example(prompt, [[]], whole=True)
-    if not reply:
-        return layout, Example(prompt)
-    if layout in ("prompt", "question"):
+        return layout, Example(prompt, prefill=source == "prompt" and opens_reply(prompt, []))
+    if layout in ("prompt", "question", *OTHER_PROMPTS):
         layout += f" and {reply}"
-    # The reply is read when it is trained on: to a reward it may be a list of answers, or anything else.
-    return layout, Example(prompt, [row[reply]], whole=source != "prompt" and not isinstance(prompt, str))
+    completions = [_reply(row, reply, source)]
+    if source == "prompt":
+        return layout, Example(prompt, completions, prefill=opens_reply(prompt, completions))
+    return layout, Example(prompt, completions, whole=not isinstance(prompt, str))
 
 
-def _prompt(row: dict[str, Any], source: str) -> Content:
-    prompt = to_messages(row[source], source) if source in _CONVERSATIONS else to_content(row[source], source)
-    if not isinstance(prompt, str):
-        if _is_verl(row, source) and len(prompt) == 1 and _is_rendered(prompt[0]["content"]):
-            return prompt[0]["content"]
-        return _with_system(row, prompt)
-    if source == "prompt" and not (row.get("system") or row.get("history") or row.get("tools")):
-        return prompt
-    if source == "instruction" and (extra := to_text(row.get("input", ""), "input")):
-        prompt = f"{prompt}\n\n{extra}" if prompt else extra
-    return _with_system(row, [*_history(row.get("history", [])), {"role": "user", "content": prompt}])
+def _reply(row: Row, name: str, source: str) -> Any:
+    """A reply that is no text or messages is refused when it is trained on: to a reward it may be anything."""
+    cell = row.take(name)
+    # The answer to a question may well be JSON that looks like messages.
+    if name == "completion" or not is_text(decoded(row.cells[source], source)):
+        cell = decoded(cell, name)
+    if isinstance(cell, list | dict):
+        with suppress(CoachError):
+            return to_messages(cell, name, row.unread_keys)
+    return cell
 
 
-def _history(history: Any) -> list[Message]:
-    turns = []
-    for exchange in to_list(history, "history"):
-        if isinstance(exchange, Mapping):
-            turns.append(exchange)
-        elif isinstance(exchange, list | tuple) and len(exchange) == 2:
-            turns += [{"role": "user", "content": exchange[0]}, {"role": "assistant", "content": exchange[1]}]
-        else:
-            raise CoachError(f"history must be a list of [instruction, reply] pairs, but has {brief(exchange)}")
-    return to_messages(turns, "history")
+def _reply_and_rejected(row: Row, source: str, worse: str) -> tuple[str, Example] | None:
+    """ms-swift's pairs are supervised rows with one more column."""
+    layout, example = _prompt_and_reply(row, source)
+    if not example.completions or example.completions[0] == []:
+        return None
+    chosen, rejected = example.completions[0], to_content(decoded(row.take(worse), worse), worse, row.unread_keys)
+    if not isinstance(example.prompt, str) and rejected[: len(example.prompt)] == example.prompt:
+        rejected = rejected[len(example.prompt) :]
+    return f"{layout} pairs", replace(example, completions=[chosen, rejected])
 
 
-def _with_system(row: dict[str, Any], prompt: Content) -> Content:
-    system = to_text(row.get("system", ""), "system")
-    if not system or isinstance(prompt, str) or (prompt and prompt[0]["role"] == "system"):
-        return prompt
-    return [{"role": "system", "content": system}, *prompt]
+def _sides(row: Row, *names: str) -> list[Content]:
+    cells = [row.take(name) for name in names]
+    if not any(map(is_text, turns := [decoded(cell, name) for name, cell in zip(names, cells, strict=True)])):
+        cells = turns
+    return [to_content(cell, name, row.unread_keys) for name, cell in zip(names, cells, strict=True)]
 
 
-def _is_verl(row: dict[str, Any], source: str) -> bool:
-    return source == "prompt" and "data_source" in row and "reward_model" in row
+def _repeats(prompt: Content, chosen: Content, rejected: Content) -> bool:
+    """Whether both sides are whole conversations, beside a column with their prompt."""
+    if isinstance(prompt, str):
+        return bool(chosen) and not isinstance(chosen, str) and chosen[0]["role"] != "assistant"
+    return bool(prompt) and prompt[:1] == chosen[:1] == rejected[:1]
 
 
-def _is_rendered(text: str) -> bool:
-    """Whether the text is a whole ChatML conversation that stops inside the assistant's turn."""
-    return text.startswith("<|im_start|>") and bool(_OPEN_CHATML.match(text, text.rindex("<|im_start|>")))
+def _opens(side: str, prompt: Any) -> bool:
+    return isinstance(prompt, str) and side.lstrip().startswith(prompt.strip())
 
 
-def _first(names: Any, row: dict[str, Any], mapped: set[str]) -> str | None:
-    """The first of the names that the row has. One that the user mapped comes before the others."""
-    present = [name for name in names if name in row]
-    return next((name for name in present if name in mapped), present[0] if present else None)
+def _texts(content: Content) -> set[str]:
+    return {content.strip()} if isinstance(content, str) else {turn["content"].strip() for turn in content}
 
 
-def _fold(name: object) -> str:
-    return str(name).strip().lower()
+def _segments(cell: Any) -> Example:
+    """axolotl's texts without a template, in pieces that each say whether they are trained on."""
+    text, spans = "", []
+    for segment in to_list(cell, "segments"):
+        if not isinstance(segment, Mapping) or (label := number_in(segment.get("label"))) not in (0, 1):
+            raise CoachError(f"each of the segments needs a text, and true or false as its label, not {brief(segment)}")
+        start, text = len(text), text + to_text(segment.get("text"), "the text of a segment")
+        if not label and start < len(text):
+            spans.append(Span(start, len(text), 0.0))
+    context = 0
+    while spans and spans[0].start == context:
+        context = spans.pop(0).end
+    return Example(text[:context], [text[context:]], spans=[[Span(a - context, b - context, 0.0) for a, b, _ in spans]])
 
 
-def _listed(row: dict[str, Any]) -> str:
-    return ", ".join(name if cell is not None else f"{name} (null)" for name, cell in row.items()) or "(none)"
+def _is_conversation(example: Example) -> bool:
+    return not isinstance(example.prompt, str) or any(map(has_turns, example.completions))
+
+
+def _rejects(row: Row, mark: str, source: str | None, example: Example) -> bool:
+    """Whether the column says not to train on the row. It counts as read if it says either that or the opposite."""
+    cell = row.cells.get(mark)
+    if mark not in LABELS:
+        weight = weight_by(mark, cell)
+    elif len(example.completions) != 1 or "text" in row.read:
+        return False
+    else:
+        # Outside the layouts that KTO's data has, 0 and 1 are more likely two classes.
+        plain = fold(cell) in ("true", "false") or mark == "kto_tag" or source in ("prompt", *CONVERSATIONS)
+        weight = number_in(cell) if plain else None
+    if weight in (0, 1):
+        row.read.add(mark)
+    return weight == 0

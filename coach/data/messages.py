@@ -1,64 +1,77 @@
-"""Turns as OpenAI, ShareGPT and IPR write them, to the messages that chat templates take."""
+"""Turns as OpenAI, Anthropic, ShareGPT and other trainers write them, to the messages that chat templates take."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from coach.data.records import MAX_MESSAGES, Content, Message
+from coach.data.blocks import Blocks, fields_of, kind_of, pop_first
+from coach.data.cells import brief, fold, is_blank, to_list, to_text
+from coach.data.cells import refuse_media as refuse_media
+from coach.data.marks import Piece, combined, detailed, pop_marks
+from coach.data.records import MAX_MESSAGES, Content, Message, Span
 from coach.errors import CoachError
 
 _ROLES = {
-    "system": ("system", "developer"),
+    "system": ("system",),
+    "developer": ("developer",),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt", "function_call"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt", "ai", "function_call", "tool_call"),
+    "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+_CALLERS = ("function_call", "tool_call")
+"""The roles whose content is a call."""
+_SPEAKERS = {name: role for name, role in _ROLE_OF.items() if name not in _CALLERS}
 
-_MEDIA = re.compile(r"(input_)?(image|video|audio)s?(_(url|path|file)s?)?|pixel_values")
-
-
-def refuse_media(holder: Mapping[Any, Any], what: str) -> None:
-    """Refuse a row, a message or a part of one that holds an image, a video or a sound: its text is about them."""
-    if names := [name for name, value in holder.items() if _is_media(name) and _is_filled(value)]:
-        raise CoachError(
-            f"{what} has {names[0]!r}, which is not text: coach trains on text only, without images, video or sound. "
-            "Leave such rows out, or remove or rename that field if the text stands without it"
-        )
+_WRITTEN = re.compile(r"""\s*(\[\s*)?\{\s*(["'])\w+\2\s*:""")
+_WRITTEN_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLE_OF)})["']""")
 
 
-def to_text(value: Any, what: str) -> str:
-    """A text, or a number as it was written."""
-    if isinstance(value, str | int | float) and not isinstance(value, bool) and value == value:
-        return str(value)
-    raise CoachError(f"{what} must be text, not {brief(value)}")
-
-
-def to_list(value: Any, what: str) -> list[Any]:
-    """A list, which a table's cell holds as JSON. One object is a list of one."""
-    if isinstance(value, str):
-        value = _from_json(value, what) if value.strip() else []
-    if isinstance(value, Mapping):
-        return [value]
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if not isinstance(value, list | tuple):
-        raise CoachError(f"{what} must be a list, not {brief(value)}")
-    return list(value)
-
-
-def to_messages(value: Any, what: str) -> list[Message]:
-    """Messages with a `role` and a text `content`, and with `tool_calls` and `reasoning_content` where given."""
+def to_messages(value: Any, what: str, unread: set[str] | None = None) -> list[Message]:
+    """Turns in any spelling as `Message`s. `unread` gets the keys that are not used, each as `WHAT.key`."""
     turns = to_list(value, what)
-    if len(turns) > MAX_MESSAGES:
-        raise CoachError(f"{what} has {len(turns):,} messages, past the limit of {MAX_MESSAGES:,}: split it")
-    return [_message(turn, f"message {number} of {what}") for number, turn in enumerate(turns, 1)]
+    _check_count(turns, what)
+    messages: list[Message] = []
+    parts = set()
+    for number, turn in enumerate(turns, 1):
+        # Most turns are a role and a text, and reading is the part of preparing data that stays in one process.
+        if type(turn) is dict and len(turn) == 2:
+            name, text = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")
+            if type(text) is str and type(name) is str and name in _SPEAKERS:
+                messages.append({"role": _SPEAKERS[name], "content": text})
+                continue
+        blocks = Blocks(f"message {number} of {what}")
+        found, is_part = _read_turn(turn, blocks)
+        messages += found
+        if is_part:
+            parts.add(len(messages) - 1)
+        if unread is not None:
+            unread.update(f"{what}.{key}" for key in blocks.unread)
+    _check_count(messages, what)
+    return _joined(messages, parts) if parts else messages
 
 
-def to_content(value: Any, what: str) -> Content:
+def to_content(value: Any, what: str, unread: set[str] | None = None) -> Content:
     """A text or messages, whichever the value is."""
-    return to_text(value, what) if isinstance(value, str | int | float) else to_messages(value, what)
+    return to_text(value, what) if isinstance(value, (str, int, float)) else to_messages(value, what, unread)
+
+
+def decoded(cell: Any, what: str) -> Any:
+    """The turns in a text that holds turns and nothing else, as a table's cell does. Any other cell as it is."""
+    if not (isinstance(cell, str) and _WRITTEN.match(cell) and _WRITTEN_ROLE.search(cell)):
+        return cell
+    try:
+        turns = to_list(cell, what)
+    except CoachError:
+        if cell.lstrip().startswith("[") and cell.rstrip().endswith("}]"):
+            raise
+        return cell
+    return turns if has_turns(turns) else cell
+
+
+def has_turns(cell: Any) -> bool:
+    """Whether a cell is a list of messages, and not of something else."""
+    return isinstance(cell, list) and any(isinstance(one, Mapping) and one.keys() & {"role", "from"} for one in cell)
 
 
 def to_tools(value: Any) -> list[dict[str, Any]]:
@@ -66,7 +79,7 @@ def to_tools(value: Any) -> list[dict[str, Any]]:
     tools = to_list(value, "tools")
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise CoachError(f"tools must be a list of JSON schemas, not {brief(value)}")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return [tool if "function" in tool else {"type": "function", "function": _function(tool)} for tool in tools]
 
 
 def split_thought(message: Message) -> tuple[str, str]:
@@ -77,89 +90,118 @@ def split_thought(message: Message) -> tuple[str, str]:
     return (thought.strip().removeprefix("<think>").strip(), answer.lstrip()) if closed else ("", message["content"])
 
 
-def brief(value: Any) -> str:
-    """A value, short enough for an error."""
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+def _function(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Anthropic and MCP have their own names for the parameters, and OpenAI's newer tools have no wrapper."""
+    return {
+        "parameters" if key in ("input_schema", "inputSchema") else key: value
+        for key, value in tool.items()
+        if key != "cache_control" and not (key == "type" and value in ("function", "custom"))
+    }
 
 
-def _message(turn: Any, what: str) -> Message:
+def _check_count(turns: list[Any], what: str) -> None:
+    if len(turns) > MAX_MESSAGES:
+        raise CoachError(f"{what} has {len(turns):,} messages, past the limit of {MAX_MESSAGES:,}: split it")
+
+
+def _read_turn(turn: Any, blocks: Blocks) -> tuple[list[Message], bool]:
+    """A message for each result of a tool in the turn and one for the rest, and whether it is only part of a turn."""
     if not isinstance(turn, Mapping):
-        raise CoachError(f"{what} must be an object with a role and a content, not {brief(turn)}")
-    turn = {str(key).strip().lower(): value for key, value in turn.items() if value is not None}
-    _refuse_media_part(turn, what)
-    name = str(turn.get("role", turn.get("from"))).strip().lower()
-    if name not in _ROLE_OF:
-        found = f"the role {name!r}" if "role" in turn or "from" in turn else "no role"
-        raise CoachError(f"{what} has {found}: give it one of {', '.join(_ROLES)}")
-    content, calls = turn.get("content", turn.get("value")), turn.get("tool_calls") or turn.get("function_call")
-    if name == "function_call":
+        raise CoachError(f"{blocks.what} must be an object with a role and a content, not {brief(turn)}")
+    fields = fields_of(turn, blocks.what)
+    name = pop_first(fields, "role", "from")
+    # In OpenAI's Responses API a thought, a call or a result is an item of its own, with no role.
+    if item := name is None and kind_of(fields) in ("reasoning", "call", "result"):
+        name, fields = "tool" if kind_of(fields) == "result" else "assistant", {"content": [fields]}
+    kind = fold(fields.pop("type", None))
+    if (name := kind if name is None and kind in _ROLE_OF else name) is None or fold(name) not in _ROLE_OF:
+        found = "no role" if name is None else f"the role {brief(fold(name))}"
+        raise CoachError(f"{blocks.what} has {found}: give it one of {', '.join(_ROLES)}")
+    name, marks = fold(name), pop_marks(fields, blocks.what)
+    _fill(blocks, fields, name)
+    message = _message(_ROLE_OF[name], blocks, combined(marks))
+    message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if key in fields}
+    # Messages that were read before keep their spans.
+    for key in ("spans", "reasoning_spans"):
+        if isinstance(spans := fields.get(key), list) and spans and all(isinstance(span, Span) for span in spans):
+            message[key] = fields.pop(key)
+    if message["role"] != "assistant":
+        blocks.unread.update(blocks.marks, (mark for mark, weight in marks.items() if weight))
+    blocks.unread.update(key for key, value in fields.items() if not is_blank(value))
+    only_results = blocks.results and not (message["content"] or blocks.calls or blocks.reasoning)
+    return blocks.results + ([] if only_results else [message]), item or name == "tool_call"
+
+
+def _fill(blocks: Blocks, fields: dict[str, Any], name: str) -> None:
+    """Move a turn's text, reasoning and calls from its fields to its blocks."""
+    content, calls = pop_first(fields, "content", "value", "refusal"), pop_first(fields, "tool_calls", "function_call")
+    reasoning = pop_first(fields, "reasoning_content", "reasoning", "thinking")
+    if name in _CALLERS and is_blank(calls):
         content, calls = "", content
-    if content is None and not calls:
-        raise CoachError(f"{what} has no content")
-    message: Message = {"role": _ROLE_OF[name], "content": _content(content, what)}
-    if calls:
-        message["tool_calls"] = [_call(call, what) for call in to_list(calls, f"the tool calls in {what}")]
-    if reasoning := turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking"):
-        message["reasoning_content"] = to_text(reasoning, f"the reasoning in {what}")
-    if turn.get("weight", 1) not in (0, 1):
-        raise CoachError(f"{what} has the weight {brief(turn['weight'])}: use 1 to train on it, or 0 not to")
-    if turn.get("weight") == 0 or turn.get("loss") is False:
-        message["weight"] = 0
-    return message | {key: turn[key] for key in ("name", "tool_call_id") if key in turn}
+    if content is None and is_blank(calls) and is_blank(reasoning):
+        raise CoachError(f"{blocks.what} has no content")
+    if reasoning is not None:
+        blocks.add_reasoning(reasoning)
+    if content is not None:
+        blocks.add_content(content, from_tool=_ROLE_OF[name] == "tool")
+    if not is_blank(calls):
+        for call in to_list(calls, f"the tool calls in {blocks.what}"):
+            blocks.add_call(call)
+    for prefix, pieces in (("", blocks.text), ("reasoning_", blocks.reasoning)):
+        if not is_blank(details := pop_first(fields, f"{prefix}train_detail", f"{prefix}training_detail")):
+            pieces[:] = detailed("".join(text for text, _ in pieces), details, blocks.what)
+            if any(weight for _, weight in pieces):
+                blocks.marks.add(f"{prefix}train_detail")
 
 
-def _content(content: Any, what: str) -> str:
-    if content is None:
-        return ""
-    if isinstance(content, Mapping):
-        if _is_media(content.get("type")):  # any other object is data, such as a tool's result
-            _refuse_media_part(content, what)
-        return json.dumps(content, ensure_ascii=False, default=str)
-    if not isinstance(content, list):
-        return to_text(content, f"the content of {what}")
-    for part in content:
-        if isinstance(part, Mapping):
-            _refuse_media_part(part, what)
-    if not all(isinstance(part, Mapping) and part.get("type", "text") == "text" for part in content):
-        raise CoachError(f"{what} has a part that is not text: coach trains on text only")
-    return "".join(to_text(part.get("text"), f"a part of {what}") for part in content)
+def _message(role: str, blocks: Blocks, weight: float) -> Message:
+    message: Message = {"role": role, "content": "".join(text for text, _ in blocks.text)}
+    if blocks.calls:
+        message["tool_calls"] = [call for call, _ in blocks.calls]
+    if blocks.reasoning:
+        message["reasoning_content"] = "".join(text for text, _ in blocks.reasoning)
+    if not weight:
+        return message | {"weight": 0}
+    if role != "assistant":
+        return message
+    of_calls = {own for _, own in blocks.calls}
+    of_parts = of_calls | {own for text, own in (*blocks.text, *blocks.reasoning) if text}
+    if of_parts == {0}:
+        return message | {"weight": 0}
+    if len(of_calls) > 1 or of_calls == {0}:
+        raise CoachError(
+            f"{blocks.what} marks a tool call otherwise than the rest of its turn, but a call is trained on with the "
+            "turn that makes it: move the mark to the message"
+        )
+    whole = weight * next(iter(of_calls), 1.0)
+    weights = {
+        "weight": None if whole == 1 else whole,
+        "spans": _spans(blocks.text, weight, whole),
+        "reasoning_spans": _spans(blocks.reasoning, weight, whole),
+    }
+    return message | {key: value for key, value in weights.items() if value}
 
 
-def _refuse_media_part(part: Mapping[Any, Any], what: str) -> None:
-    if _is_media(kind := part.get("type")):
-        raise CoachError(f"{what} has a part of the type {kind!r}, which is not text: coach trains on text only")
-    refuse_media(part, what)
+def _spans(pieces: list[Piece], scale: float, usual: float) -> list[Span]:
+    spans, start = [], 0
+    for text, weight in pieces:
+        if text and weight * scale != usual:
+            spans.append(Span(start, start + len(text), weight * scale))
+        start += len(text)
+    return spans
 
 
-def _is_media(name: Any) -> bool:
-    return isinstance(name, str) and bool(_MEDIA.fullmatch(name.strip().lower()))
-
-
-def _is_filled(cell: Any) -> bool:
-    """Whether a cell holds media. Rows without any have null or an empty list, and a lone number is a count or NaN."""
-    if isinstance(cell, Mapping):
-        return any(map(_is_filled, cell.values()))
-    if isinstance(cell, str):
-        return cell.strip() not in ("", "[]")
-    if isinstance(cell, list | tuple):
-        return any(isinstance(item, int | float) or _is_filled(item) for item in cell)
-    return cell is not None and not isinstance(cell, int | float)
-
-
-def _call(call: Any, what: str) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise CoachError(f"a tool call in {what} needs a name and arguments, not {brief(call)}")
-    arguments = function.get("arguments") or function.get("parameters") or {}
-    if isinstance(arguments, str):
-        arguments = _from_json(arguments, f"the arguments in {what}")
-    normal = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return normal | ({"id": call["id"]} if call.get("id") else {})
-
-
-def _from_json(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CoachError(f"{what} must be JSON, but {brief(text)} is not: {error}") from None
+def _joined(messages: list[Message], parts: set[int]) -> list[Message]:
+    """ms-swift and OpenAI's Responses API write each call of a turn as a message, and the latter its thought too."""
+    joined = messages[:1]
+    for at, message in enumerate(messages[1:], 1):
+        last = joined[-1]
+        one_turn = last["role"] == message["role"] == "assistant"
+        after_thought = at - 1 in parts and not (last["content"] or "tool_calls" in last)
+        if one_turn and after_thought and "reasoning_content" not in message:
+            joined[-1] = last | message
+        elif one_turn and at in parts and "tool_calls" in message and last.get("weight") == message.get("weight"):
+            joined[-1] = last | {"tool_calls": [*last.get("tool_calls", ()), *message["tool_calls"]]}
+        else:
+            joined.append(message)
+    return joined

@@ -1,10 +1,10 @@
-"""Finds the prompt of a pair whose sides each hold the whole exchange."""
+"""Finds where the prompt of a pair ends, when the sides repeat it or it runs on into a reply."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from coach.data.records import Example, Message, Span
+from coach.data.records import Content, Example, Message, Span
 
 _ASSISTANT = "\n\nAssistant:"
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
@@ -27,12 +27,36 @@ def split_texts(chosen: str, rejected: str) -> Example:
     return Example(prompt, [chosen[len(prompt) :], rejected[len(prompt) :]])
 
 
-def split_messages(chosen: list[Message], rejected: list[Message]) -> Example:
-    """The prompt is the turns that both start with, leaving each side at least one."""
+def split_messages(chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], list[Content]]:
+    """The prompt and the sides. The prompt is the turns that both start with, leaving each side at least one."""
     shared = shared_length(chosen[:-1], rejected[:-1])
     while shared and chosen[shared - 1]["role"] == "assistant":
         shared -= 1
-    return Example(chosen[:shared], [chosen[shared:], rejected[shared:]])
+    return chosen[:shared], [chosen[shared:], rejected[shared:]]
+
+
+def after_prompt(prompt: Content, sides: list[Content], *, may_prefill: bool) -> Example:
+    """A pair whose prompt has its own column. A whole reply at the prompt's end is what the sides stand in for."""
+    if isinstance(prompt, str):
+        return Example(prompt, sides)
+    chosen, rejected = sides
+    if not isinstance(chosen, str) and not isinstance(rejected, str):
+        shared, rests = split_messages(chosen, rejected)
+        for asked in (prompt, _without_reply(prompt, rests)):
+            if shared and asked[-len(shared) :] == shared:
+                return Example(asked, rests)
+    if not all(map(_is_reply, sides)):
+        return Example(prompt, sides)
+    if may_prefill and opens_reply(prompt, sides) and not any(_ends_in(prompt, side) for side in sides):
+        return Example(prompt, sides, prefill=True)
+    return Example(_without_reply(prompt, sides), sides)
+
+
+def opens_reply(prompt: Content, completions: Sequence[Any]) -> bool:
+    """Whether the prompt's last message is the start of a reply, which the completions continue."""
+    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
+        return False
+    return all(map(_is_reply, completions))
 
 
 def is_dialogue(text: str) -> bool:
@@ -43,12 +67,29 @@ def is_dialogue(text: str) -> bool:
 def split_dialogues(chosen: str, rejected: str, *, as_messages: bool) -> Example:
     """The prompt ends at the last `Assistant:` that both share. Human turns after it are context."""
     if as_messages:
-        return split_messages(_turns(chosen), _turns(rejected))
+        return Example(*split_messages(_turns(chosen), _turns(rejected)))
     found = chosen.rfind(_ASSISTANT, 0, shared_length(chosen, rejected))
     end = found + len(_ASSISTANT) if found >= 0 else 0
     sides = [chosen[end:], rejected[end:]]
     spans = [[Span(*turn.span(), 0.0) for turn in _HUMAN_TURN.finditer(side)] for side in sides]
     return Example(chosen[:end], sides, spans=spans)
+
+
+def _is_reply(side: Any) -> bool:
+    """Whether the assistant speaks first in it. What is not messages is the assistant's, or an answer for a reward."""
+    first = side[0] if isinstance(side, list) and side else None
+    return not isinstance(first, dict) or first.get("role", "assistant") == "assistant"
+
+
+def _ends_in(prompt: list[Message], side: Content) -> bool:
+    return prompt[-1]["content"].strip() == side.strip() if isinstance(side, str) else prompt[-len(side) :] == side
+
+
+def _without_reply(prompt: list[Message], sides: list[Content]) -> list[Message]:
+    if not prompt or prompt[-1]["role"] != "assistant":
+        return prompt
+    lengths = [len(side) for side in sides if not isinstance(side, str) and _ends_in(prompt, side)]
+    return prompt[: -max(lengths, default=1)]
 
 
 def _turns(dialogue: str) -> list[Message]:

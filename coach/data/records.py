@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from coach.errors import CoachError
 
 MAX_CHARACTERS = 2**23
+MAX_COLUMNS = 10_000
 MAX_DEPTH = 64
 MAX_MESSAGES = 1000
 
@@ -16,7 +17,8 @@ TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_DEPTH
 
 Message = dict[str, Any]
 """A `role` and a text `content`, and where given `reasoning_content`, `tool_calls`, `tool_call_id` and `name`. An
-assistant's may have a `weight` other than 1 for all its tokens, and `spans` of its content that weigh otherwise."""
+assistant's may have a `weight` other than 1 for all its tokens, and `spans` of its content and `reasoning_spans` of its
+reasoning that weigh otherwise."""
 Content = str | list[Message]
 
 
@@ -76,6 +78,12 @@ def naming(where: str) -> Iterator[None]:
         raise CoachError(f"{where}: {error}") from error.__cause__
 
 
+def check_columns(count: int) -> None:
+    """Refuse a table, or a row, that is far wider than any that holds training data."""
+    if count > MAX_COLUMNS:
+        raise CoachError(f"there are {count:,} columns, past the limit of {MAX_COLUMNS:,}: keep those that are used")
+
+
 def check_size(value: Any) -> None:
     """Refuse a row that would take minutes to tokenise, or overflow the stack of whatever walks it."""
     level, size = [value], 0
@@ -84,10 +92,14 @@ def check_size(value: Any) -> None:
         for item in level:
             if isinstance(item, str):
                 size += len(item)
-            elif isinstance(item, list | tuple):
-                inner += item
-            elif isinstance(item, Mapping):
+            elif isinstance(item, dict):
                 inner += item.values()
+            elif isinstance(item, (list, tuple)):
+                inner += item
+            elif item is not None and not isinstance(item, (int, float)) and isinstance(item, Mapping):
+                inner += item.values()
+            if len(inner) > MAX_CHARACTERS:
+                break
         size += len(inner)
         if size > MAX_CHARACTERS:
             raise CoachError(TOO_LARGE)

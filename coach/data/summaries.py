@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from coach.config.data import DataConfig, SupervisedDataConfig
-from coach.data.messages import to_text
+from coach.data.cells import to_text
 from coach.data.records import Example, Span
 from coach.errors import CoachError
 
@@ -14,6 +14,10 @@ class _Layout(NamedTuple):
     headers: dict[str, str]
     actions: str
     goal: str
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.headers.values(), self.actions, "steps", self.goal]
 
 
 LAYOUTS = {
@@ -24,7 +28,7 @@ LAYOUTS = {
     ),
     "MoTIF": _Layout({"Application": "app"}, "instr", "goal"),
 }
-COLUMNS = {"steps"}.union(*([*layout.headers.values(), layout.actions, layout.goal] for layout in LAYOUTS.values()))
+COLUMNS = {column for layout in LAYOUTS.values() for column in layout.columns}
 
 MARK = "[SUMMARY] "
 _WORD = re.compile(r"\w+")
@@ -39,7 +43,10 @@ class Summaries:
 
     def layout_of(self, row: dict[str, Any]) -> str | None:
         """The name of the row's layout, if it is one of these."""
-        return next((name for name, layout in LAYOUTS.items() if layout.actions in row and layout.goal in row), None)
+        for name, layout in LAYOUTS.items():
+            if layout.actions in row and layout.goal in row:
+                return name
+        return None
 
     def read(self, row: dict[str, Any], name: str) -> Example:
         """The row as a plain prompt and completion."""

@@ -1,0 +1,123 @@
+"""A row's cells as texts, lists and objects, whether a file holds them as such or a table holds them as JSON."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from coach.data.records import TOO_DEEP, check_size
+from coach.errors import CoachError
+
+_MEDIA = re.compile(r"(input_)?(image|video|audio)s?(_(url|path|file)s?)?|pixel_values")
+# Python's parser needs hundreds of bytes for each character.
+_LONGEST_LITERAL = 2**19
+
+
+def to_text(value: Any, what: str) -> str:
+    """A text, or a number as it was written."""
+    if is_text(value):
+        return str(value)
+    raise CoachError(f"{what} must be text, not {brief(value)}")
+
+
+def to_list(value: Any, what: str) -> list[Any]:
+    """A list, which a table's cell holds as JSON. One object is a list of one."""
+    if type(value) is list:
+        return value
+    if isinstance(value, str):
+        value = from_json(value, what) if value.strip() else []
+    if isinstance(value, Mapping):
+        return [value]
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        raise CoachError(f"{what} must be a list, not {brief(value)}")
+    return list(value)
+
+
+def to_object(value: Any, what: str) -> dict[str, Any]:
+    """An object, which a table's cell holds as JSON."""
+    found = from_json(value, what) if isinstance(value, str) else value
+    if not isinstance(found, Mapping):
+        raise CoachError(f"{what} must be a JSON object, not {brief(value)}")
+    return dict(found)
+
+
+def from_json(text: str, what: str) -> Any:
+    """JSON, or the Python literal that pandas and `datasets` write in its place when they save a table."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise CoachError(f"{what}: {TOO_DEEP}") from None
+    except ValueError as error:
+        if (value := _from_literal(text)) is None:
+            raise CoachError(f"{what} must be JSON, but {brief(text)} is not: {error}") from None
+    check_size(value)
+    return value
+
+
+def is_text(value: Any) -> bool:
+    """Whether `to_text` takes the value."""
+    return isinstance(value, (str, int, float)) and not isinstance(value, bool) and value == value
+
+
+def is_blank(cell: Any) -> bool:
+    """Whether a cell holds what some format writes where a row has no value."""
+    if isinstance(cell, str):
+        return cell.strip() in ("", "[]", "{}", "null")
+    if isinstance(cell, (list, tuple)):
+        return not cell
+    if isinstance(cell, dict):
+        return all(item is None for item in cell.values())
+    return cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def fold(name: object) -> str:
+    """A name apart from its case and the spaces around it."""
+    return str(name).strip().lower()
+
+
+def brief(value: Any) -> str:
+    """A value, short enough for an error."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def refuse_media(holder: Mapping[Any, Any], what: str) -> None:
+    """Refuse a row, a message or a part of one that holds an image, a video or a sound: its text is about them."""
+    for name in filter(is_media, holder):
+        if _holds_media(holder[name]):
+            raise CoachError(
+                f"{what} has {name!r}, which is not text: coach trains on text only, without images, video or sound. "
+                "Leave such rows out, or remove or rename that field if the text stands without it"
+            )
+
+
+@lru_cache(maxsize=1024)
+def is_media(name: object) -> bool:
+    """Whether a field, or a part of a message, with this name is an image, a video or a sound."""
+    return bool(_MEDIA.fullmatch(fold(name)))
+
+
+def _holds_media(cell: Any) -> bool:
+    """Rows without any have null or an empty list, and a lone number is a count or NaN."""
+    if isinstance(cell, Mapping):
+        return any(map(_holds_media, cell.values()))
+    if isinstance(cell, str):
+        return cell.strip() not in ("", "[]")
+    if isinstance(cell, list | tuple):
+        return any(isinstance(item, int | float) or _holds_media(item) for item in cell)
+    return cell is not None and not isinstance(cell, int | float)
+
+
+def _from_literal(text: str) -> Any:
+    if len(text) > _LONGEST_LITERAL or not text.lstrip().startswith(("[", "{")):
+        return None
+    try:
+        # numpy parts the objects of an array with a line break, which no string in a literal has.
+        value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None
+    return value if isinstance(value, list | dict) else None
