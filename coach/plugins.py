@@ -11,15 +11,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from coach.errors import CoachError
 from coach.keys import derive_key
 
+T = TypeVar("T")
+
 REFERENCE = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*)\}")
 """`${NAME}` in an argument stands for that environment variable, and `$${NAME}` for the text `${NAME}`."""
 
-_SHORTEST_SECRET = 6
+SHORTEST_SECRET = 6
+"""A shorter text is left in messages, where it would be found inside other words."""
+
 _labels: dict[str, str] = {}
 """What `redacted` writes for each value that a user's code was given in this process."""
 
@@ -72,7 +76,7 @@ def with_arguments(function: Callable[..., Any], args: Mapping[str, Any], what: 
     except TypeError as error:
         known = ", ".join(signature.parameters) or "no arguments"
         raise CoachError(f"{what} takes {known}, but {error}: check {setting}") from None
-    _labels.update(labels_of(args, setting) | labels_of(_resolved(args, setting), setting))
+    _labels.update(labels_of(args, setting) | labels_of(_resolved(args, setting), setting))  # refuses an unset variable
     bound = WithArguments(function, **args)
     bound.setting = setting
     return bound
@@ -87,20 +91,31 @@ def labels_of(args: Mapping[str, Any], setting: str) -> dict[str, str]:
     """A label such as `<env_args.url>` for each text in `args`, and for each part of one that may be a key."""
     labels = {}
     for name, value in args.items():
-        for text in _texts(value):
+        texts = list(_texts(value))
+        for text in texts + [os.environ.get(variable, "") for one in texts for variable in REFERENCE.findall(one)]:
             passwords = re.findall(r"://[^/:@]*:([^/]+)@", text)
-            tokens = [part for part in re.split(r"[\s/:@?&=,;]", text) if len(part) > 7 and not part.isalpha()]
+            words = re.split(r"[\s/:@?&=,;]" if "://" in text else r"[\s=,;]", text)
+            tokens = [word for word in words if len(word) > 7 and not word.isalpha()]
             # An error often quotes a value with `repr`, which escapes it.
             parts = [text, repr(text)[1:-1], *passwords, *tokens]
-            labels |= {part: f"<{setting}.{name}>" for part in parts if len(part) >= _SHORTEST_SECRET}
+            labels |= {part: f"<{setting}.{name}>" for part in parts if len(part) >= SHORTEST_SECRET}
     return labels
 
 
-def redacted(text: str, labels: Mapping[str, str] | None = None) -> str:
-    """`text` without the arguments that users' code was given in this process, and without those in `labels`."""
+def redacted(content: T, labels: Mapping[str, str] | None = None) -> T:
+    """A text or JSON data without the arguments that users' code was given in this process, nor those in `labels`."""
     if not (known := _labels | dict(labels or {})):
-        return text
-    return re.sub("|".join(map(re.escape, sorted(known, key=len, reverse=True))), lambda found: known[found[0]], text)
+        return content
+    pattern = re.compile("|".join(map(re.escape, sorted(known, key=len, reverse=True))))
+
+    def replaced(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {name: replaced(one) for name, one in part.items()}
+        if isinstance(part, list | tuple):
+            return [replaced(one) for one in part]
+        return pattern.sub(lambda found: known[found[0]], part) if isinstance(part, str) else part
+
+    return replaced(content)
 
 
 @contextmanager

@@ -2,99 +2,188 @@
 
 import argparse
 import json
+import os
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
+from functools import reduce
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
-import yaml
 from docstring_parser import parse_from_object
-from jsonargparse import SUPPRESS, ArgumentParser
 
-from coach.cli.mistakes import check_names, reworded
-from coach.config.base import C, Config
+from coach.cli.terminal import show
+from coach.cli.values import typed
+from coach.config.base import ARGUMENTS, PRIVATE, C, Config
+from coach.config.documents import MAX_DEPTH, Unquoted, dump_document, parse_document, read_document
+from coach.config.names import suggestion
 from coach.errors import CoachError
 
 _TEXTS = ("system_prompt", "chat_template", "reward_label")
-"""Optional, but taken as typed. As YAML, `null` and `# A heading` would both be nothing."""
+"""Optional, but taken as typed, even `null`."""
+
+Fields = Mapping[str, Field[Any]]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CoachError(f"{message}: see `{self.prog} --help`")
+
+
+class _Record(argparse.Action):
+    """Keeps the flags in their order, as they were typed."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        namespace.flags.append((self.dest, values))
 
 
 def parse_settings(settings: type[C], argv: Sequence[str], *, prog: str, description: str) -> C:
     """Build `settings` from `argv`. Flags override `--config`, wherever they stand."""
     known = {field.name: field for field in fields(settings)}
     parser = _parser(settings, prog, description)
-    flags = [found[1] for word in argv if (found := re.match(r"--([\w.-]*\w)(=|$)", word))]
-    check_names(flags, [*known, "config", "print_config", "help"], "unknown flag {}", prog, "--")
-    for flag, value in re.findall(r'^--(\w+)[=\n](\["[^\n]*"\])$', "\n".join(argv), re.MULTILINE):
-        if flag in known and get_origin(known[flag].type) is list:  # it would pass for one odd text
-            raise CoachError(f"--{flag} takes its values one after the other, as in --{flag} A B, and not {value}")
-    try:
-        values = parser.parse_args(_in_order(argv, known, flags, prog))
-    except argparse.ArgumentError as error:
-        raise reworded(str(error), known, prog) from error
-    return settings(**{name: values[name] for name in known})
+    names = [found[1] for word in argv if (found := re.fullmatch(r"--([\w.-]*\w)(=.*)?", word, re.DOTALL))]
+    entries = {name for name in names if "." in name and _origin(known, name.partition(".")[0]) is dict}
+    allowed = [*known, *entries, "config", "print_config", "help"]
+    _check_names(names, allowed, "unknown flag {}", prog, "--")
+    for name in entries:
+        parser.add_argument(f"--{name}", dest=name, action=_Record, help=argparse.SUPPRESS)
+    found, stray = parser.parse_known_args(argv, argparse.Namespace(flags=[]))
+    if stray:  # it is not shown, since it may be the second half of an argument that holds a key
+        before = [word.partition("=")[0] for word in argv[: argv.index(stray[0])] if word.startswith("--")]
+        parser.error(f"a word after {[prog, *before][-1]} belongs to no flag. Put a value with spaces in quotes")
+    given = {name: value for spec in found.config for name, value in _config(spec, known, prog).items()}
+    given = _with_flags(given, found.flags, known)
+    values = {
+        name: typed(name, given[name], one.type) if name in given else _default(one) for name, one in known.items()
+    }
+    if found.print_config:
+        _print(values)
+    if missing := [_shown_as(known[name]) for name in reversed(values) if values[name] is MISSING]:
+        raise CoachError(f"{prog} needs {' and '.join(missing)}: see `{prog} --help`")
+    return settings(**values)
 
 
-def _parser(settings: type[Config], prog: str, description: str) -> ArgumentParser:
+def _parser(settings: type[Config], prog: str, description: str) -> _Parser:
     unlisted = {field.name: field for field in fields(settings)}
-    needed = [field for field in fields(settings) if field.default is field.default_factory is MISSING]
-    shown = (
-        f"{one.metadata['positional']}..." if one.metadata else f"--{one.name} {one.name.upper()}" for one in needed
-    )
+    needed = [field for field in fields(settings) if _default(field) is MISSING]
+    shown = (_shown_as(one) + ("..." if "positional" in one.metadata else f" {one.name.upper()}") for one in needed)
     usage = " ".join([prog, *shown, "[--config FILE] [--SETTING VALUE ...]"])
-    parser = ArgumentParser(prog=prog, usage=usage, description=description, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--config", action="config", help="A YAML or JSON file of settings. Flags override it.")
-    parser.add_argument("--versions", type=dict[str, str], help=SUPPRESS)  # so that a run's config.yaml is a config
+    parser = _Parser(prog=prog, usage=usage, description=description, allow_abbrev=False)
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # argparse takes -1e-5 for a flag
+    config_help = "A YAML or JSON file of settings, or with FILE:NAME,NAME some of them. Flags override it."
+    parser.add_argument("--config", action="append", default=[], metavar="FILE", help=config_help)
+    parser.add_argument("--print_config", action="store_true", help="Print the settings as YAML, and stop.")
     for part in settings.__mro__:
         docstring = parse_from_object(part) if issubclass(part, Config) else None
         if docstring and (params := [param for param in docstring.params if param.arg_name in unlisted]):
             section = parser.add_argument_group((docstring.short_description or "").rstrip("."))
             for param in params:
-                field, help_text = unlisted.pop(param.arg_name), (param.description or "").replace("%", "%%")
-                if shown_as := field.metadata.get("positional"):
-                    section.add_argument(field.name, help=help_text, metavar=shown_as, nargs="+")
-                else:
-                    section.add_argument(f"--{field.name}", help=help_text, **_options(field))
+                field = unlisted.pop(param.arg_name)
+                default = _default(field)
+                note = "" if default in (MISSING, None, "", [], {}) else f" (default: {json.dumps(default)})"
+                help_text = f"{param.description}{note}".replace("%", "%%")
+                name = field.name if "positional" in field.metadata else f"--{field.name}"
+                section.add_argument(name, action=_Record, help=help_text, **_options(field))
     assert not unlisted, f"settings without a docstring: {list(unlisted)}"
     return parser
 
 
 def _options(field: Field[Any]) -> dict[str, Any]:
-    default = field.default if field.default_factory is MISSING else field.default_factory()
-    options = {"required": True} if default is MISSING else {"default": default}
-    if field.type is bool:
-        return options | {"type": bool, "nargs": "?", "const": True}
-    if get_origin(field.type) is list:
-        return options | {"type": get_args(field.type)[0], "nargs": "+"}
-    return options | {"type": str if field.name in _TEXTS else field.type}
+    if "positional" in field.metadata:
+        return {"nargs": "*", "metavar": _shown_as(field)}
+    kinds = (field.type, *get_args(field.type))
+    if bool in kinds:
+        return {"nargs": "?", "const": "true", "metavar": "{true,false}"}
+    choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    metavar = f"{{{','.join(choices)}}}" if choices else field.name.upper()
+    return {"nargs": "+" if get_origin(field.type) is list else None, "metavar": metavar}
 
 
-def _in_order(argv: Sequence[str], known: Mapping[str, Field[Any]], flags: list[str], prog: str) -> list[str]:
-    """jsonargparse lets the last word on a setting win. So files move to the front, and a repeated list is joined."""
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    finder.add_argument("--config", action="append", default=[], type=Path)
-    for name, field in known.items():
-        if get_origin(field.type) is list and flags.count(name) > 1:
-            finder.add_argument(f"--{name}", action="extend", nargs="+")
-    found, rest = finder.parse_known_args(argv)
-    lists, words = vars(found), []
-    for path in lists.pop("config"):
-        content = _read(path)
-        check_names(content, [*known, "versions"], f"unknown setting {{}} in {path}", prog)
-        for name, value in content.items():
-            if isinstance(value, str) and name in known and get_origin(known[name].type) is list:
-                content[name] = [value]
-        words.append(f"--config={yaml.safe_dump(content)}")
-    return words + ([f"--config={json.dumps(lists, ensure_ascii=False)}"] if lists else []) + rest
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
-def _read(path: Path) -> dict[str, Any]:
-    # jsonargparse would read it in the locale's encoding, and JSON as YAML, which lacks some of JSON's escapes.
-    try:
-        content = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise CoachError(f"cannot read the config {path}: {error}") from error
-    if not isinstance(content, dict):
+def _shown_as(field: Field[Any]) -> str:
+    return field.metadata.get("positional", f"--{field.name}")
+
+
+def _origin(known: Fields, name: str) -> Any:
+    return get_origin(known[name].type) if name in known else None
+
+
+def _check_names(names: Iterable[str], known: Collection[str], what: str, prog: str, dashes: str = "") -> None:
+    """Refuse a name that is not `known`. `what` describes it, with {} in its place."""
+    for name in names:
+        if name not in known:
+            advice = suggestion(name[:80], known, dashes) or f": `{prog} --help` lists the settings"
+            raise CoachError(what.replace("{}", dashes + name[:80], 1) + advice)
+
+
+def _config(spec: str, known: Fields, prog: str) -> dict[str, Any]:
+    """The settings in `FILE`, or those named in `FILE:NAME,NAME`, which may be another command's config."""
+    spec = os.path.expanduser(spec)  # noqa: PTH111 (pathlib raises for an unknown user)
+    if spec.lstrip().startswith("{") and not os.path.exists(spec):  # noqa: PTH110 (and for a name that is too long)
+        raise CoachError("--config takes the name of a file: save the settings in one, or give them as flags")
+    some = None if os.path.exists(spec) else re.fullmatch(r"(.+):(\w+(?:,\w+)*)", spec)  # noqa: PTH110
+    path = Path(some[1] if some else spec)
+    if not isinstance(content := read_document(path), dict):
         raise CoachError(f"the config {path} must map the names of settings to their values")
+    if some:
+        if lacking := [name for name in some[2].split(",") if name not in content]:
+            raise CoachError(f"the config {path} has no {lacking[0]}")
+        content = {name: content[name] for name in some[2].split(",")}
+    content.pop("versions", None)  # so that a run's config.yaml is a config
+    _check_names(content, known, f"unknown setting {{}} in {path}", prog)
     return content
+
+
+def _with_flags(config: dict[str, Any], flags: list[tuple[str, Any]], known: Fields) -> dict[str, Any]:
+    """A list or a mapping replaces the config's, and adds up if it is given again. `--name.key` sets one entry."""
+    given, replaced = dict(config), set()
+    for flag, words in flags:
+        name, *keys = flag.split(".")
+        earlier = given.get(name) if name in replaced else None
+        if keys:
+            given[name] = _with_entry(given.get(name), keys, _entry(flag, words, known[name].type))
+        elif _origin(known, name) is list:
+            if any(re.fullmatch(r'\[".*"\]', word) for word in words):  # it would pass for one odd text
+                raise CoachError(f"--{name} takes its values one after the other, as in --{name} A B, and not as JSON")
+            given |= {name: [*(earlier or ()), *words]} if words else {}
+        elif _origin(known, name) is dict:
+            value = parse_document(words, f"--{name}")
+            given[name] = earlier | value if isinstance(earlier, dict) and isinstance(value, dict) else value
+        else:
+            optional = type(None) in get_args(known[name].type) and name not in _TEXTS
+            given[name] = None if optional and words in ("null", "~") else words
+        replaced |= set() if keys else {name}
+    return given
+
+
+def _entry(flag: str, word: str, kind: Any) -> Any:
+    """The value of `--name.key`. It is YAML if it starts with a bracket or a quote, or must be a mapping."""
+    if flag.count(".") > MAX_DEPTH:
+        raise CoachError(f"--{flag[:80]}... is nested more than {MAX_DEPTH} deep: flatten it")
+    kind = reduce(lambda outer, _: (get_args(outer) or (Any, Any))[1], flag.split(".")[1:], kind)
+    if get_origin(kind) is dict or (kind is Any and word.startswith(("{", "[", "'", '"'))):
+        return parse_document(word, f"--{flag}")
+    return Unquoted(word) if word and kind is Any else word
+
+
+def _with_entry(mapping: Any, keys: Sequence[str], value: Any) -> Any:
+    if not keys:
+        return value
+    mapping = mapping if isinstance(mapping, dict) else {}
+    return mapping | {keys[0]: _with_entry(mapping.get(keys[0]), keys[1:], value)}
+
+
+def _print(values: Mapping[str, Any]) -> NoReturn:
+    def hidden(value: Any, levels: int) -> Any:
+        if levels and isinstance(value, dict):
+            return {name: hidden(one, levels - 1) for name, one in value.items()}
+        return value if value is None or re.fullmatch(r"\$\{\w+\}", str(value)) else PRIVATE
+
+    shown = {name: None if value is MISSING else value for name, value in values.items()}
+    shown |= {name: hidden(shown[name], levels) for name, levels in ARGUMENTS.items() if name in shown}
+    show([dump_document(shown).removesuffix("\n")])
+    sys.exit(0)

@@ -10,6 +10,12 @@ from coach.errors import CoachError
 
 C = TypeVar("C", bound="Config")
 
+PRIVATE = "<private>"
+"""Stands for a value that is not shown."""
+
+ARGUMENTS = {"env_args": 1, "callback_args": 2}
+"""The settings that hold the arguments of a user's code, each with the levels of names above the values."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:

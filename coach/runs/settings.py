@@ -13,14 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from coach.config.base import ARGUMENTS, PRIVATE
 from coach.config.commands import training
-from coach.plugins import REFERENCE, labels_of
-
-PRIVATE = "<private>"
-"""Stands for a value that is not shown."""
-
-ARGUMENTS = ("env_args", "callback_args")
-"""The settings that hold the arguments of a user's code."""
+from coach.plugins import REFERENCE, SHORTEST_SECRET, labels_of
 
 _LIBRARIES = ("coach", "torch", "transformers", "datasets", "colossalai")
 
@@ -39,7 +34,7 @@ _HARMLESS_TEXTS = {
     "lora_train_modules": r"[\w.]+",
 }
 _ON_THE_HUB = {
-    **dict.fromkeys(("pretrain", "reference", "critic", "reward", "embedding_model"), "models"),
+    **dict.fromkeys(("pretrain", "base", "reference", "critic", "reward", "embedding_model"), "models"),
     **dict.fromkeys(("data", "eval_data", "ptx_data"), "datasets"),
 }
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@[\w.-]+)?(?:#[\w.+%:\[\]-]+)?(?::[\d./]+)?")
@@ -66,7 +61,8 @@ def shown(name: str, value: Any) -> Any:
 
 def private_labels(settings: Mapping[str, Any]) -> dict[str, str]:
     """For `redacted`: the settings that a prompt or an environment's reply may repeat."""
-    labels = {text: "<system_prompt>" for text in [settings.get("system_prompt")] if isinstance(text, str) and text}
+    system = str(settings.get("system_prompt") or "")
+    labels = {system: "<system_prompt>"} if len(system) >= SHORTEST_SECRET else {}
     for name in ARGUMENTS:
         if isinstance(arguments := settings.get(name), dict):
             labels |= labels_of(arguments, name)
@@ -156,7 +152,7 @@ def _same(name: str, first: Any, second: Any) -> bool:
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(_same(name, *pair) for pair in zip(first, second, strict=True))
     for template, value in ((first, second), (second, first)):
-        if isinstance(template, str) and len(fixed := REFERENCE.split(template)[::2]) > 1:
-            if re.fullmatch(".*".join(map(re.escape, fixed)), str(value), re.DOTALL):
-                return True
+        fixed = REFERENCE.split(template)[::2] if isinstance(template, str) else []
+        if fixed[1:] and re.fullmatch(".*".join(map(re.escape, fixed)), str(value), re.DOTALL):
+            return True
     return False
