@@ -3,18 +3,24 @@
 import inspect
 import json
 import os
-from dataclasses import asdict
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from coach.callbacks.base import Callback
 from coach.errors import CoachError
+from coach.plugins import redacted
+from coach.runs.settings import private_labels, shareable
 
 MAX_SAMPLES = 200
 
+# By default W&B also uploads the command line, the script's path, the git remote and what the terminal shows.
+_NOTHING_LOCAL = {"x_disable_meta": True, "x_save_requirements": False, "disable_git": True, "console": "off"}
+
 
 class WeightsAndBiases(Callback):
-    """Logs the settings, the metrics and evaluation samples from rank 0. The keywords are those of `wandb.init`.
+    """Logs harmless settings, metrics and evaluation samples from rank 0. The keywords are those of `wandb.init`.
 
     A resumed run goes on in the same W&B run, and a fork gets a new one. An agent pipeline is one run, with each
     training under round-K/ and the rounds' results under rounds/.
@@ -50,7 +56,8 @@ class WeightsAndBiases(Callback):
     def on_evaluate(self, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
         row: dict[str, Any] = {"step": self.trainer.step, **metrics}
         if samples and self._run:
-            rows = [[_text(one["prompt"]), _text(one["response"]), one["reward"]] for one in samples[:MAX_SAMPLES]]
+            text = partial(_text, labels=self._labels)
+            rows = [[text(one["prompt"]), text(one["response"]), one["reward"]] for one in samples[:MAX_SAMPLES]]
             row["samples"] = self._wandb.Table(columns=["prompt", "response", "reward"], data=rows)
         self._log(self._prefix, row)
 
@@ -79,12 +86,19 @@ class WeightsAndBiases(Callback):
         options |= {"reinit": "create_new", "allow_val_change": True}
         options |= self._options | ({"id": self._id, "resume": "allow"} if self._id else {})
         resolved = {"strategy": strategy.name, "precision": strategy.precision, "seed": strategy.seed}
-        options["config"] = asdict(run.config) | resolved | self._options.get("config", {})
+        settings = {field.name: getattr(run.config, field.name) for field in fields(run.config)} | resolved
+        options["config"], self._labels = (
+            shareable(settings) | self._options.get("config", {}),
+            private_labels(settings),
+        )
+        own = self._options.get("settings") or {}
+        own = own if isinstance(own, dict) else own.model_dump(exclude_unset=True)
+        options["settings"] = {k: v for k, v in _NOTHING_LOCAL.items() if f"WANDB_{k.upper()}" not in os.environ} | own
         try:
             self._run = self._wandb.init(**options)
         except (self._wandb.Error, ValueError) as error:
             raise CoachError(
-                f"Weights & Biases did not start: {error}. With mode offline it needs no account"
+                f"Weights & Biases did not start: {redacted(str(error))}. With mode offline it needs no account"
             ) from error
         self._id = self._run.id
 
@@ -104,5 +118,6 @@ class WeightsAndBiases(Callback):
             self._run = None
 
 
-def _text(content: Any) -> str:
+def _text(content: Any, labels: dict[str, str]) -> str:
+    content = redacted(content, labels)
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)

@@ -12,6 +12,7 @@ from coach.config.base import Config
 from coach.config.commands import files, inference, training
 from coach.config.names import suggestion
 from coach.config.savings import naming_savings
+from coach.config.source import loading_pretrain
 from coach.errors import CoachError, exit_on_error
 
 
@@ -62,9 +63,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     command = COMMANDS[name]
     settings = parse_settings(command.settings, argv[1:], prog=f"coach {name}", description=command.summary)
     terminal.set_up_warnings()
+    sys.excepthook = terminal.show_traceback
     from coach.runs.command import running  # its package is slow to import
 
-    with naming_savings(settings), running(name):
+    with naming_savings(settings), loading_pretrain(settings), running(name):
         pkgutil.resolve_name(f"coach.cli.{command.function}")(settings)
 
 

@@ -4,8 +4,10 @@ import io
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
+from types import TracebackType
 
 from tqdm import tqdm
 
@@ -28,6 +30,13 @@ def set_up_warnings() -> None:
     if os.environ.get("RANK", "0") != "0":  # rank 0 gives the same warnings
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")
+
+
+def show_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """For `sys.excepthook`. An error in a user's code may quote one of its arguments."""
+    from coach.plugins import redacted  # it imports numpy, for which `--help` should not wait
+
+    sys.stderr.write(redacted("".join(traceback.format_exception(kind, error, trace))))
 
 
 def show(lines: Iterable[str]) -> None:

@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from coach.config.base import PRIVATE
 from coach.runs import files
-from coach.runs.settings import as_stored, library_versions, stated_settings
+from coach.runs.settings import as_stored, library_versions, shareable, shown, stated_settings
 
 CARD = "README.md"
 
 _MARK = "generated_from_coach"
-# They say nothing of the model, and a callback's arguments may hold a key.
-_LEFT_OUT = re.compile(r"output|progress|report|callback.*|dry_run.*|check_memory|save_steps|keep_checkpoints")
+# They say nothing of the model.
+_LEFT_OUT = re.compile(r"output|progress|report|callback.*|dry_run.*|check_memory|save_.*|keep_checkpoints")
+_MODEL_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@[\w./-]+)?")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Card:
     base: str
     settings: dict[str, Any]
     versions: dict[str, str]
+    harmless: bool = False
+    """Whether the private values are left out already. A checkpoint of format 1 has them."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], identity: Mapping[str, Any], base: str) -> "Card":
@@ -34,15 +38,21 @@ class Card:
             name: value for name, value in stated_settings(settings, identity).items() if not _LEFT_OUT.fullmatch(name)
         }
         base = "" if settings.get("from_scratch") else str(settings.get("pretrain", base))
-        return cls(identity["trainer"], base, as_stored(kept), library_versions())
+        on_hub = _MODEL_NAME.fullmatch(base) if not Path(base).exists() else None  # since it has just been loaded
+        return cls(
+            identity["trainer"], on_hub[1] if on_hub else "", shareable(as_stored(kept)), library_versions(), True
+        )
 
     def write(self, folder: Path, when: str) -> None:
         """Put it into a model or adapter folder. `when` is such as `step 5`. A README that a user wrote stays."""
         if (path := folder / CARD).exists() and not _is_card(path):
             return
+        if not self.harmless:
+            base = "" if shown("pretrain", self.base) == PRIVATE else self.base
+            replace(self, base=base, settings=shareable(self.settings), harmless=True).write(folder, when)
+            return
         library = "peft" if (folder / "adapter_config.json").exists() else "transformers"
-        on_hub = re.fullmatch(r"[\w.-]+(/[\w.-]+)?", self.base) and not Path(self.base).exists()
-        header = {"library_name": library, **({"base_model": self.base} if on_hub else {}), "tags": [_MARK]}
+        header = {"library_name": library, **({"base_model": self.base} if self.base else {}), "tags": [_MARK]}
         origin = f" from `{self.base}`" if self.base else ""
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         text = (
@@ -61,9 +71,26 @@ class Card:
 
 
 def copy_card(adapter: Path, merged: Path) -> None:
-    """Give the model that an adapter was merged into the adapter's card, if coach wrote one."""
-    if (adapter / CARD).exists() and _is_card(adapter / CARD):
-        (merged / CARD).write_bytes((adapter / CARD).read_bytes().replace(b"name: peft", b"name: transformers", 1))
+    """Give the model that an adapter was merged into the adapter's card, if coach wrote one.
+
+    What a user added to it stays. The private values, which an older coach wrote into it, do not.
+    """
+    if not ((adapter / CARD).exists() and _is_card(adapter / CARD)):
+        return
+    text = (adapter / CARD).read_text(encoding="utf-8", errors="replace").replace("name: peft", "name: transformers", 1)
+    if (origin := re.search(r"^Trained from `(.*)` with coach's", text, re.MULTILINE)) and (
+        shown("pretrain", origin[1]) == PRIVATE
+    ):
+        text = text.replace(origin[0], "Trained with coach's").replace(_dumped({"base_model": origin[1]}), "")
+    text = re.sub(r"(?<=^````yaml\n).*?(?=^````$)", _harmless_block, text, count=1, flags=re.MULTILINE | re.DOTALL)
+    (merged / CARD).write_text(text, encoding="utf-8")
+
+
+def _harmless_block(block: re.Match[str]) -> str:
+    try:
+        return _dumped(shareable(yaml.safe_load(block[0])))
+    except (yaml.YAMLError, AttributeError):  # edited, so that its private values cannot be told from the rest
+        return ""
 
 
 def _is_card(path: Path) -> bool:

@@ -34,6 +34,12 @@ def error_of(*argv):
     return stopped.value.code.removeprefix("coach: error: ")
 
 
+def arguments_of(command):
+    """The words after `coach` or `python -m coach`."""
+    words = shlex.split(command)
+    return words[3:] if words[1:3] == ["-m", "coach"] else words[1:]
+
+
 @pytest.fixture
 def sft(gpt2_folder, tmp_path):
     flags = {"pretrain": gpt2_folder, "data": jsonl(tmp_path / "a.jsonl", ROWS), "output": tmp_path / "my run"}
@@ -118,14 +124,14 @@ def test_a_run_opens_with_a_summary_and_closes_with_what_it_wrote_and_a_command_
     assert re.fullmatch(r"step 1/2: loss [\d.]+, \d\d:\d\d left", lines[3])
     written = [f"  {run / name}" for name in ("model", "metrics.jsonl", "report.html", "checkpoints/step-2")]
     assert lines[5:11] == ["Finished at step 2. Wrote:", *written, "Next:"]
-    main([*shlex.split(lines[11])[1:], "--max_new_tokens=2"])
+    main([*arguments_of(lines[11]), "--max_new_tokens=2"])
     assert capsys.readouterr().out
 
 
 def test_the_command_after_a_pipeline_plays_as_its_test_did(capsys):
     say_next(AgentCommand(pretrain="m", env="shop", output="run", max_new_tokens=16, max_turns=7), mock.Mock(rank=0))
     found = parse_settings(
-        EvalCommand, shlex.split(capsys.readouterr().err.splitlines()[1])[2:], prog="", description=""
+        EvalCommand, arguments_of(capsys.readouterr().err.splitlines()[1])[1:], prog="", description=""
     )
     assert (found.env, found.greedy, found.max_new_tokens, found.max_turns) == ("shop", True, 16, 7)
 

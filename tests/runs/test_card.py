@@ -27,14 +27,14 @@ def test_each_export_of_a_run_carries_its_settings(gpt2_folder, tmp_path):
     coach("sft", lr=0.02, max_steps=2, batch_size=3, lora_rank=2, report="false", **flags)
     header, text, settings = model = card_in(tmp_path / "run/model")
     assert header == {"library_name": "transformers", "tags": ["generated_from_coach"]}, "a folder is no base_model"
-    assert f"Trained from `{gpt2_folder}` with coach's `SFTTrainer`. These are the weights of step 2." in text
+    assert "Trained with coach's `SFTTrainer`. These are the weights of step 2." in text
     assert (settings["lr"], settings["batch_size"], settings["lora_rank"], settings["precision"]) == (
         0.02,
         3,
         2,
         "fp32",
     )
-    assert "secret" not in text
+    assert (settings["pretrain"], settings["data"], "secret" in text) == ("<private>", ["<private>"], False)
     assert card_in(tmp_path / "run/adapter") == (header | {"library_name": "peft"}, text, settings)
     for name, source in {"merged": "run/adapter", "latest": "run", "first": "secret/step-1"}.items():
         export_model(tmp_path / source, tmp_path / name)

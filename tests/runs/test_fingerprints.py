@@ -6,13 +6,14 @@ import subprocess
 import sys
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import pytest
 
 from coach.plugins import load_plugin, with_arguments
 from coach.runs.fingerprints import argument_fingerprints, code_fingerprint
-from tests.launch import ROOT
 
+ROOT = Path(__file__).parents[2]
 FILES = {
     "r.py": '''
 import functools, os, re
@@ -161,12 +162,10 @@ def test_a_name_its_function_and_a_wrapper_agree_and_an_edit_after_loading_is_no
 
 
 def test_other_processes_agree(written):
-    script = "from tests.runs.test_fingerprints import *; print([code_fingerprint(f(Path(sys.argv[1]))) for f in FORMS.values()])"
+    script = f"from {__name__} import *; print([code_fingerprint(f(Path(sys.argv[1]))) for f in FORMS.values()])"
     file = written()
     env = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": f"{ROOT}:{file.parent}"}
-    theirs = subprocess.check_output(
-        [sys.executable, "-c", f"from pathlib import Path; {script}", file], env=env, text=True
-    )
+    theirs = subprocess.check_output([sys.executable, "-c", script, file], env=env, text=True)
     assert theirs.strip() == str([code_fingerprint(form(file)) for form in FORMS.values()])
 
 

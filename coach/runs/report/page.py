@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from coach.config.base import PRIVATE
 from coach.errors import CoachError
 from coach.runs import files
 from coach.runs.report import charts, tables, texts
@@ -61,6 +62,7 @@ def _template() -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"number": _number, "duration": _duration, "setting": _setting}
+    environment.globals["private"] = PRIVATE
     return environment.get_template("page.html")
 
 

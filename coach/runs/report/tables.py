@@ -78,7 +78,8 @@ def settings(runs: Sequence[Run]) -> tuple[dict[str, list[Any]], Row]:
     """The settings that differ, with each run's value or `...` if it has none, and those that all runs share."""
     names = sorted({name for run in runs for name in run.settings} - ({"output"} if len(runs) > 1 else set()), key=str)
     table = {name: [run.settings.get(name, ...) for run in runs] for name in names}
-    differing = {name: values for name, values in table.items() if any(value != values[0] for value in values)}
+    stored = {name: [run.all_settings.get(name, ...) for run in runs] for name in names}
+    differing = {name: table[name] for name, values in stored.items() if any(value != values[0] for value in values)}
     return differing, {name: values[0] for name, values in table.items() if name not in differing}
 
 

@@ -1,10 +1,12 @@
 """What the model wrote: samples before and after, and an agent's episodes round by round."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from coach.config.base import PRIVATE
 from coach.runs.report.reading import Row, Run
 
 T = TypeVar("T")
@@ -67,6 +69,11 @@ def turns(content: Any) -> list[Turn]:
         parts = filter(None, [one.get("reasoning_content"), one.get("content") or one.get("value"), *calls])
         found.append(Turn(_ROLES.get(role, role), "\n".join(map(_shortened, parts))))
     return found
+
+
+def error_turn(error: str) -> Turn:
+    """An environment's error without its traceback and its paths."""
+    return Turn("error", re.sub(r"\S*/\S+", PRIVATE, error.partition("\n")[0]))
 
 
 def _shortened(content: Any) -> str:
