@@ -68,7 +68,10 @@ class WithArguments(functools.partial[Any]):
 
 
 def with_arguments(function: Callable[..., Any], args: Mapping[str, Any], what: str, setting: str) -> WithArguments:
-    """`function` with the keywords `args`, which come from `setting`. Refuses those that it does not take."""
+    """`function` with the keywords `args`, which come from `setting`.
+
+    Refuses one that it does not take, and one that refers to a variable which is not set.
+    """
     signature = inspect.signature(function)
     try:
         signature.bind_partial(**args)  # a misspelt argument is named before the one that it leaves missing
@@ -76,15 +79,10 @@ def with_arguments(function: Callable[..., Any], args: Mapping[str, Any], what: 
     except TypeError as error:
         known = ", ".join(signature.parameters) or "no arguments"
         raise CoachError(f"{what} takes {known}, but {error}: check {setting}") from None
-    _labels.update(labels_of(args, setting) | labels_of(_resolved(args, setting), setting))  # refuses an unset variable
+    _labels.update(labels_of(args, setting) | labels_of(_resolved(dict(args), setting), setting))
     bound = WithArguments(function, **args)
     bound.setting = setting
     return bound
-
-
-def check_arguments(function: Any, args: dict[str, Any], what: str, setting: str) -> None:
-    """Refuse `args`, which come from `setting`, if `function` does not take them."""
-    with_arguments(function, args, what, setting)
 
 
 def labels_of(args: Mapping[str, Any], setting: str) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from coach.environments.base import Environment, EnvironmentFactory
 from coach.errors import CoachError
-from coach.plugins import check_arguments, is_plugin, load_plugin, users_code
+from coach.plugins import is_plugin, load_plugin, users_code, with_arguments
 
 BUILT_IN = {
     "sql": "coach.environments.sql:SQLEnvironment",
@@ -26,9 +26,11 @@ def load_environment(spec: str | EnvironmentFactory, /, **args: Any) -> Environm
     _check_factory(kind)
     if inspect.isclass(kind):
         _check_methods(kind, name)
-    check_arguments(kind, args, f"the environment {name}", "env_args")
+    if spec != "tools":
+        return with_arguments(kind, args, f"the environment {name}", "env_args")
     # `load_tools` reads its data and loads its rewards once, and itself gives what builds an environment.
-    return kind(**args) if spec == "tools" else partial(kind, **args)
+    own = {"tools": args.pop("tools")} if "tools" in args else {}  # the rest are settings, such as a system prompt
+    return with_arguments(partial(kind, **args), own, f"the environment {name}", "env_args")()
 
 
 def built(make_env: EnvironmentFactory) -> Environment:

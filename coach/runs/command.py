@@ -61,8 +61,9 @@ def _torchrun() -> list[str]:
         return []
     with suppress(OSError):
         parent = os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")[:-1]
-        if parent[-len(own := [*_script(), *sys.argv[1:]]) :] == own:
-            words = parent[: -len(own)]
+        own = [*_script(), *sys.argv[1:]]
+        words = parent[: -len(own)]
+        if parent[-len(own) :] == own and {"torchrun", "torch.distributed.run"} & {Path(w).name for w in words[1:3]}:
             program, *options = words[1:] if Path(words[1]).name == "torchrun" else words
             return [_short(program), *options]
     # Without /proc, or behind a wrapper, the variables that torchrun sets say the same.
