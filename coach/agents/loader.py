@@ -10,9 +10,10 @@ import torch
 
 from coach.config.agent import IPRConfig
 from coach.config.model import LoraConfig, ModelConfig, check_quantized_strategy
+from coach.config.source import loading_pretrain
 from coach.config.strategy import OptimizerConfig
 from coach.keys import derive_key
-from coach.models import Actor, adapter
+from coach.models import Actor, adapter, bases, source
 from coach.strategies import Strategy, make_optimizer
 
 
@@ -68,16 +69,19 @@ class Loader:
 
     def _trainable(self, run: Path) -> Actor:
         """An adapter brings its own LoRA settings."""
-        source = str(run / "adapter" if (run / "adapter").exists() else run / "model")
-        own = self._config.part(ModelConfig, pretrain=source, from_scratch=False, **asdict(LoraConfig()))
-        return self._load(source, **own.model_options())
+        config, folder, base = self._config, run / "model", None
+        if (run / "adapter").exists():
+            with loading_pretrain(config):  # the base may have moved since that run
+                folder, base = run / "adapter", bases.base_of(config.pretrain) or source.pinned(config.pretrain)
+        changes = {"pretrain": str(folder), "from_scratch": False, "revision": None, "base": base}
+        return self._load(folder, **config.part(ModelConfig, **changes, **asdict(LoraConfig())).model_options())
 
     def _frozen(self, run: Path) -> Any:
         """The merged model, unless that would take the memory that quantising is to save."""
         return self._strategy.prepare(self._trainable(run) if self._config.quantize else self._load(run / "model"))
 
     def _load(self, name: str | Path, **options: Any) -> Actor:
-        with self._strategy.model_init_context():
+        with self._strategy.model_init_context(), loading_pretrain(self._config):
             actor = Actor.from_pretrained(name, **options)
         self._alive |= {id(part): part for part in (actor, *actor.parameters())}
         return actor

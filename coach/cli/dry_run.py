@@ -13,7 +13,7 @@ from coach.memory.advice import cannot_fit, verdict
 from coach.memory.estimate import Estimator, MemoryEstimate
 from coach.memory.job import Job, Machine
 from coach.memory.parts import Model
-from coach.models import adapter, families, loading
+from coach.models import adapter, families, loading, tensors
 from coach.rewards.loading import model_rewards
 from coach.strategies import Strategy, limits, make_strategy
 from coach.strategies.world import World
@@ -60,6 +60,8 @@ def check_memory(
 def _tokens(settings: TrainCommand | AgentCommand, data: Rows[Any] | None) -> dict[str, float]:
     """The lengths in the job, from rows spread over the data. Responses are taken to run to their limit."""
     config = loading.load_config(settings.pretrain)
+    if not settings.from_scratch:
+        tensors.check_quantization(settings.pretrain, config, {})
     limit, vocab = settings.max_length or families.position_limit(config), config.get_text_config().vocab_size
     if data is None:  # episodes, of which only max_length says how long they get
         return {"row_tokens": settings.max_length or min(limit or 1, settings.micro_batch_tokens)}
@@ -94,7 +96,7 @@ def _notes(estimate: MemoryEstimate, models: list[Model]) -> list[str]:
     job, machine = estimate.job, estimate.machine
     strategy = job.strategy_name(machine.ranks)
     notes = limits.of_offload(strategy, job.offload_parts or job.offload, "cuda" if machine.gpu_bytes else "cpu")
-    adapted = job.lora_rank or adapter.base_of(job.pretrain)
+    adapted = job.lora_rank or adapter.is_adapter(job.pretrain)
     if strategy == "colossalai_gemini" and adapted and (machine.ranks > 1 or "parameters" in job.offloaded(2)):
         notes.append(limits.LORA_BASE)
     if job.samples:

@@ -1,5 +1,7 @@
 """`coach export`."""
 
+from dataclasses import asdict
+
 from coach.cli.terminal import note
 from coach.config.commands.files import ExportCommand
 from coach.strategies import NaiveStrategy
@@ -10,7 +12,8 @@ def run(settings: ExportCommand) -> None:
     """Write the model. Under torchrun, rank 0 does."""
 
     def write() -> None:
-        source = export_model(settings.pretrain, settings.output, role=settings.role, best=settings.best)
+        options = asdict(settings)
+        source = export_model(options.pop("pretrain"), **options)
         note(f"The model of {source} is in {settings.output}")
 
     NaiveStrategy().world.once(write)

@@ -33,7 +33,7 @@ class Inference(Generic[S]):
     def load_actor(self, name: str | None = None) -> Any:
         """The language model `name`, by default `pretrain`: frozen, on the strategy's device and in its precision."""
         name = name or self.settings.pretrain
-        if loading.has_head(name):
+        if loading.only_scores(name):
             raise CoachError(f"{name} is a reward model or a classifier, but a language model is needed here")
         return self.strategy.prepare(Actor.from_pretrained(name))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from coach.config.model import TuningConfig
+from coach.config.source import loading_pretrain
 from coach.errors import CoachError
 from coach.memory.job import GIB, Job, Machine
 from coach.memory.parts import AFTER_LOADING, ALWAYS, LOADING, Model, Part, Reckoning
@@ -134,4 +135,5 @@ def estimate_memory(
     if unknown := settings.keys() - Job.__dataclass_fields__.keys():
         raise CoachError(f"the estimate has no use for {min(unknown)}: it takes {', '.join(Job.__dataclass_fields__)}")
     job = Job(trainer=trainer, pretrain=str(pretrain), **settings)  # type: ignore[arg-type]
-    return Estimator()(job, Machine.find(ranks, gpu_gib))
+    with loading_pretrain(job):
+        return Estimator()(job, Machine.find(ranks, gpu_gib))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from coach.config.model import TuningConfig
+from coach.config.source import loading_from
+from coach.data import Encoder
 from coach.data.groups import Group
 from coach.errors import CoachError
-from coach.models import families, lora, stored, tuning
+from coach.models import families, lora, origin, stored, token_rows, tuning
 from coach.models.experts import Routing
 from coach.models.head import Entropy, ToLogits, log_probabilities, output_layer, plain
-from coach.models.loading import load_language_model
+from coach.models.loading import load_language_model, load_tokenizer
 from coach.models.scorer import Scorer
 from coach.models.transfer import sent
 
@@ -24,7 +26,11 @@ log = logging.getLogger(__name__)
 
 
 class Actor(Scorer):
-    """Any causal transformers model. The further keywords are the `lora_*` settings, `quantize` and so on."""
+    """Any causal transformers model. The further keywords are the `lora_*` settings, `quantize` and so on.
+
+    `stop_ids` are the tokens that will end its replies in training, by default those of the base's own tokenizer.
+    Under LoRA, the embeddings of those that the base never learned train too.
+    """
 
     def __init__(
         self,
@@ -33,12 +39,16 @@ class Actor(Scorer):
         lora_train_bias: Any = "none",
         *,
         checkpoint: bool = False,
+        stop_ids: Collection[int] | None = None,
         **lora_options: Any,
     ) -> None:
         settings = TuningConfig(lora_rank=lora_rank, lora_train_bias=lora_train_bias, **lora_options)
         super().__init__(model, settings, checkpoint)
         if not model.can_generate():
             raise CoachError(f"an Actor needs a model with a language-modelling head, not {type(model).__name__}")
+        self._unlearnable: set[int] = set()
+        if lora.adapters(model) and settings.lora_train_tokens is None:
+            self._train_unlearned_stops(stop_ids)
         self._head_is_known = self._check_head()
         if not self._head_is_known:
             log.info("%s has a head of its own, so its logits are computed for every position", type(model).__name__)
@@ -46,12 +56,21 @@ class Actor(Scorer):
         self._freeze_unused()
 
     @staticmethod
-    def from_pretrained(name: str | Path, from_scratch: bool = False, **options: Any) -> "Actor":
+    def from_pretrained(
+        name: str | Path,
+        from_scratch: bool = False,
+        *,
+        revision: str | None = None,
+        base: str | Path | None = None,
+        trust_remote_code: bool = False,
+        **options: Any,
+    ) -> "Actor":
         """Load a hub model, a transformers folder, or a LoRA adapter with its base, to go on training it.
 
-        With `from_scratch` only the config is read, and the weights are random.
+        With `from_scratch` only the config is read, and the weights are random. `base` names an adapter's moved base.
         """
-        with tuning.loading_for(options.get("quantize")):
+        source = loading_from(name, revision=revision, base=base, trust_remote_code=trust_remote_code)
+        with source, tuning.loading_for(options.get("quantize")):
             return Actor(load_language_model(name, from_scratch), **options)
 
     @property
@@ -61,6 +80,11 @@ class Actor(Scorer):
 
     def add_stop_ids(self, ids: Collection[int]) -> None:
         """Make `ids` end a response too, here and in an exported model."""
+        if unlearnable := sorted(self._unlearnable.intersection(ids)):
+            raise CoachError(
+                f"replies are to end with the token {unlearnable[0]}, which the base never learned and LoRA cannot "
+                f"teach it: build the actor with stop_ids={sorted(ids)}, so that its embedding trains too"
+            )
         if not self.stop_ids.issuperset(ids):
             self.model.generation_config.eos_token_id = sorted(self.stop_ids.union(ids))
 
@@ -68,7 +92,9 @@ class Actor(Scorer):
     def holds_reference(self) -> bool:
         """Whether only adapters train, so that the model before training needs no second copy."""
         trained = [name for name, parameter in self.named_parameters() if parameter.requires_grad]
-        return bool(lora.adapters(self)) and all(name.endswith((".lora_A", ".lora_B")) for name in trained)
+        return bool(lora.adapters(self)) and all(
+            name.endswith((".lora_A", ".lora_B", ".lora_rows")) for name in trained
+        )
 
     def forward(
         self,
@@ -85,9 +111,10 @@ class Actor(Scorer):
         """
         with lora.as_reference(self) if reference else nullcontext():
             states = self._before_logits(self.scored_states(groups, routing))
+            to_logits = self._to_logits()
         ids = [own.ids[t] for group in groups for own in group.continuations for t in own.trained]
         targets = sent(ids, states.device, torch.long)
-        return log_probabilities(self._to_logits(), states, targets, temperature, self.vocab_size, entropy)
+        return log_probabilities(to_logits, states, targets, temperature, self.vocab_size, entropy)
 
     def run(self, **inputs: Any) -> Any:
         if self._head_is_known:
@@ -98,6 +125,20 @@ class Actor(Scorer):
     def logits(self, states: Tensor) -> Tensor:
         """The next token's logits for `states`: fp32 [rows, vocabulary]."""
         return self._to_logits()(self._before_logits(states))
+
+    def _train_unlearned_stops(self, stop_ids: Collection[int] | None) -> None:
+        model, added = self.model, list[int]()
+        if (output := model.get_output_embeddings()) is None or output.weight.requires_grad:
+            return
+        if stop_ids is None and (base := origin.of(model).name):
+            with suppress(CoachError):  # a model needs no tokenizer of its own
+                tokenizer = load_tokenizer(base)
+                added, stop_ids = list(tokenizer.added_tokens_decoder), Encoder(tokenizer).stop_ids
+        if unlearned := token_rows.untrained(model, {*self.stop_ids, *(stop_ids or ())}):
+            log.info("the base never learned the tokens %s that end a reply, so their embeddings train too", unlearned)
+            token_rows.add(model, unlearned)
+        rows = token_rows.of_output_layer(model)
+        self._unlearnable = set(token_rows.untrained(model, added)).difference(rows.tokens if rows else ())
 
     def _before_logits(self, states: Tensor) -> Tensor:
         return plain(families.before_output_layer(self.model, states)) if self._head_is_known else states

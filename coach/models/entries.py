@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig
 
+from coach.config.base import names_of
+from coach.config.source import SourceConfig, loading_from
 from coach.errors import CoachError
 from coach.models import tuning
 from coach.models.actor import Actor
@@ -28,8 +30,11 @@ class _Entry:
     ) -> None:
         if pretrained is not None and config is not None:
             raise CoachError(f"{type(self).__name__} takes `pretrained` or `config`, not both")
+        source = {name: lora_options.pop(name) for name in names_of(SourceConfig) if name in lora_options}
+        if source and pretrained is None:
+            raise CoachError(f"{min(source)} has no effect without `pretrained`: leave it out")
         if config is None:
-            config = AutoConfig.for_model(self.family) if pretrained is None else load_config(pretrained)
+            config = AutoConfig.for_model(self.family) if pretrained is None else load_config(pretrained, **source)
         if config.model_type != self.family:
             raise CoachError(
                 f"{type(self).__name__} takes a {self.family} model, but {pretrained or 'the config'} is a "
@@ -41,7 +46,7 @@ class _Entry:
             with quietly():
                 parts = (auto.from_config(deepcopy(config), dtype=torch.float32),)
         else:
-            with tuning.loading_for(lora_options.get("quantize")):
+            with loading_from(pretrained, **source), tuning.loading_for(lora_options.get("quantize")):
                 parts = (
                     (load_language_model(pretrained),) if isinstance(self, Actor) else load_body_and_head(pretrained)
                 )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedConfig,
@@ -21,6 +22,8 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 from transformers.pytorch_utils import Conv1D
+
+from coach.config.source import source_of
 
 # These keep their positions in `position_ids` and do nothing in attention but a causal softmax.
 _PACKABLE = {"gpt2", "opt", "roberta", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
@@ -44,9 +47,21 @@ def language_model_class(config: PreTrainedConfig) -> Any:
     return AutoModelForCausalLM if not whole or text_alone or config.is_encoder_decoder else AutoModelForImageTextToText
 
 
+def body_class(config: PreTrainedConfig) -> Any:
+    """The class that loads a model's body. A model's own code may offer it only under a language-modelling head."""
+    offered = getattr(config, "auto_map", None) or {} if source_of(config.name_or_path).trust_remote_code else {}
+    return AutoModelForCausalLM if "AutoModelForCausalLM" in offered and "AutoModel" not in offered else AutoModel
+
+
+def is_own_code(kind: type) -> bool:
+    """Whether a class came with a model, under `trust_remote_code`."""
+    return kind.__module__.startswith("transformers_modules.")
+
+
 def packs(config: PreTrainedConfig) -> bool:
     """Whether groups can be laid end to end. Whatever is not known to be safe is padded instead."""
-    return config.model_type in _PACKABLE and is_causal(config) and not getattr(config, "sliding_window", None)
+    known = config.model_type in _PACKABLE and not is_own_code(type(config)) and is_causal(config)
+    return known and not getattr(config, "sliding_window", None) and not rope_depends_on_length(config)
 
 
 def is_causal(config: PreTrainedConfig) -> bool:
@@ -89,7 +104,24 @@ def first_position(config: PreTrainedConfig) -> int:
 def position_limit(config: PreTrainedConfig) -> int | None:
     """The longest sequence that the model takes, or None if it sets no limit."""
     positions = _first(config.get_text_config(), ("max_position_embeddings", "max_seq_len"))
-    return positions - first_position(config) if positions and positions > 0 else None
+    if not positions or positions < 0:
+        return None
+    return min((_scaled(positions, rope) for rope in _ropes(config)), default=positions) - first_position(config)
+
+
+def rope_types(config: PreTrainedConfig) -> set[str]:
+    """How the rotary positions are scaled. Each kind of layer may have its own way."""
+    return {rope.get("rope_type", "default") for rope in _ropes(config)}
+
+
+def rope_depends_on_length(config: PreTrainedConfig) -> bool:
+    """Whether a token's rotation changes with the length of its row, so that rows can share no prefix."""
+    return not rope_types(config).isdisjoint(("dynamic", "longrope"))
+
+
+def longrope_switches(config: PreTrainedConfig) -> list[int]:
+    """The lengths above which all tokens of a row get the long frequencies."""
+    return [rope["original_max_position_embeddings"] for rope in _ropes(config) if rope.get("rope_type") == "longrope"]
 
 
 def takes(model: PreTrainedModel, argument: str) -> bool:
@@ -208,6 +240,18 @@ def small_config(family: str) -> PreTrainedConfig:
     }
     sizes = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     return AutoConfig.for_model(family, bos_token_id=0, eos_token_id=2, **sizes, **own.get(family, {}))
+
+
+def _ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return [rope for rope in parameters.values() if isinstance(rope, dict)] or [parameters]
+
+
+def _scaled(positions: int, rope: dict[str, Any]) -> int:
+    """Some configs state the length before scaling. Llama 3's and LongRoPE's always state the one after it."""
+    if rope.get("rope_type") not in ("yarn", "linear", "dynamic") or not rope.get("factor"):
+        return positions
+    return max(positions, int((rope.get("original_max_position_embeddings") or positions) * rope["factor"]))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from coach.models import families, products
+from coach.models import families, products, token_rows
 
 CHUNK_LOGITS = 2**25
 """The most logits that are computed at one time."""
@@ -34,9 +34,13 @@ def output_layer(model: PreTrainedModel) -> ToLogits:
     """The model's output layer as a function from [positions, width] to fp32 [positions, vocabulary]."""
     layer = model.get_output_embeddings()
     weight, bias = whole(layer.weight), None if layer.bias is None else whole(layer.bias)
+    own = token_rows.of_output_layer(model)
+    rows = None if own is None else own.current()
 
     def to_logits(hidden: Tensor) -> Tensor:
         logits = _product(hidden.to(weight.dtype), weight)
+        if own is not None and rows is not None:
+            logits = logits.index_copy(-1, own.ids, hidden.float() @ rows.float().T)
         return families.after_output_layer(model.config, logits if bias is None else logits + bias)
 
     return to_logits

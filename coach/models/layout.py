@@ -30,7 +30,8 @@ class Layout:
 def lay_out(model: PreTrainedModel, groups: Sequence[Group], device: torch.device, *, feed_last: bool) -> Layout:
     """Lay out `groups`. A continuation's last token predicts nothing, so it is fed only if `feed_last`."""
     arrange = _packed if families.packs(model.config) else _padded
-    return arrange(model, groups, device, None if feed_last else -1)
+    whole = feed_last or families.rope_depends_on_length(model.config)  # there the last token counts for the length
+    return arrange(model, groups, device, None if whole else -1)
 
 
 def _packed(model: PreTrainedModel, groups: Sequence[Group], device: torch.device, end: int | None) -> Layout:
@@ -64,7 +65,7 @@ def _padded(model: PreTrainedModel, groups: Sequence[Group], device: torch.devic
     width = ids.shape[1]
     before = [i * width + len(prefix) + t - 1 for i, (prefix, own) in enumerate(pairs) for t in own.trained]
     last = [i * width + len(row) - 1 for i, row in enumerate(rows)]
-    inputs = token_inputs(model, ids, torch.arange(width, device=device).expand_as(ids))
+    inputs = token_inputs(model, ids, mask.cumsum(dim=1) - 1)  # padding adds nothing to a row's length
     real = [int(column < len(row)) for row in rows for column in range(width)]
     return Layout(inputs | {"attention_mask": mask, "use_cache": False}, before, last, real)
 

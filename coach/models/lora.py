@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import loralib
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from coach.config.model import LoraConfig
 from coach.errors import CoachError
-from coach.models import families
+from coach.models import families, token_rows
 from coach.models.experts import ADAPTER_SUFFIX
 from coach.models.lora_layers import Adapter, LoraExperts, LoraLinear
 
@@ -21,7 +23,8 @@ log = logging.getLogger(__name__)
 def add_lora(model: PreTrainedModel, config: LoraConfig) -> None:
     """Give the targets an adapter and freeze everything else that `config` does not name."""
     if loaded := next(iter(adapters(model).values()), None):
-        if config not in [LoraConfig(lora_rank=loaded.r, lora_alpha=alpha) for alpha in (None, loaded.lora_alpha)]:
+        given = replace(config, lora_train_tokens=None)
+        if given not in [LoraConfig(lora_rank=loaded.r, lora_alpha=alpha) for alpha in (None, loaded.lora_alpha)]:
             raise CoachError(
                 f"this model has LoRA adapters already, of rank {loaded.r} and alpha {loaded.lora_alpha}: leave the "
                 "lora_* settings out to go on training them, or merge them first"
@@ -53,10 +56,18 @@ def target_of(name: str) -> str:
     return name.removesuffix(ADAPTER_SUFFIX)
 
 
+def mark_start(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Make the adapters, with the values that `weights` has under their names, part of the reference."""
+    for name, layer in adapters(model).items():
+        layer.mark_start(weights[f"{name}.lora_A"], weights[f"{name}.lora_B"])
+    for name, rows in token_rows.layers(model).items():
+        rows.mark_start(weights[f"{name}.lora_rows"])
+
+
 @contextmanager
 def as_reference(model: nn.Module) -> Iterator[None]:
     """Run the model as it was before training: a new adapter off, a loaded one as it was loaded."""
-    layers = adapters(model).values()
+    layers: list[Any] = [*adapters(model).values(), *token_rows.layers(model).values()]
     for layer in layers:
         layer.as_reference = True
     try:
@@ -73,6 +84,11 @@ def merge(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         if f"{name}.lora_A" in merged:
             key = target_of(name) if isinstance(layer, LoraExperts) else f"{name}.weight"
             merged[key] = layer.added_to(merged[key], merged.pop(f"{name}.lora_A"), merged.pop(f"{name}.lora_B"))
+    for name, rows in token_rows.layers(model).items():
+        if f"{name}.lora_rows" in merged:
+            old = merged[f"{name.removesuffix(token_rows.NAME)}weight"]
+            new = old.index_copy(0, torch.tensor(rows.tokens), merged.pop(f"{name}.lora_rows"))
+            merged = {key: new if weight is old else weight for key, weight in merged.items()}
     return merged
 
 

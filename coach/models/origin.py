@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from coach.errors import CoachError
 from coach.models import families, source, stored
 
 _FILES = ("config.json", "LICENSE", "LICENSE.txt", "NOTICE")
@@ -98,19 +97,9 @@ def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> lis
     return [name for name in before if name in after and before[name] != after[name]]
 
 
-def check_weights(model: PreTrainedModel, expected: Mapping[str, str], trained: str, remedy: str) -> None:
-    """Refuse `model` as the base of what is named `trained`, unless it has the `expected` fingerprints."""
-    found = of(model)
-    if any(found.weights.get(part, fingerprint) != fingerprint for part, fingerprint in expected.items()):
-        raise other_weights(found.name, trained, remedy)
-
-
-def other_weights(base: str, trained: str, remedy: str) -> CoachError:
-    """The error for a base that has changed."""
-    return CoachError(
-        f"the base {base} has other weights than those that {trained} was trained on. Name a copy of the original "
-        f"with --base. To use these weights all the same, {remedy}"
-    )
+def has_weights(model: PreTrainedModel, expected: Mapping[str, str]) -> bool:
+    """Whether `model` was loaded with the `expected` fingerprints, in the parts that it has."""
+    return all(of(model).weights.get(part, fingerprint) == fingerprint for part, fingerprint in expected.items())
 
 
 def _fingerprints(model: PreTrainedModel) -> dict[str, str]:

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from coach.config.model import TuningConfig
 from coach.data.groups import Continuation, Group
 from coach.errors import CoachError
-from coach.models import attention, families, last_layer, llama_like, norm, origin, stored, tuning
+from coach.models import attention, families, last_layer, llama_like, norm, origin, rope, stored, tensors, tuning
 from coach.models.experts import Routing
 from coach.models.forwards import Forward, function_of
 from coach.models.head import plain
@@ -32,12 +32,15 @@ class Scorer(nn.Module):
         super().__init__()
         if not isinstance(model, PreTrainedModel):
             raise CoachError(f"{type(self).__name__} takes a transformers model, not {type(model).__name__}")
+        if method := tensors.quantization_of(model.config).get("quant_method"):
+            raise tensors.quantized(f"this {type(model).__name__}", method)
         origin.of(model)  # while its weights are as they came
         self.model = model.eval()
         if self.per_token:
             families.make_causal(model)
         families.fuse_activations(model)
         norm.fuse_norms(model)
+        rope.separate_rows(model)
         if self.packs:
             llama_like.fuse_blocks(model)
             last_layer.enable(model)
@@ -153,7 +156,7 @@ def given_weights(model: nn.Module) -> dict[str, Tensor]:
         for name, parameter in model.named_parameters()
         if not (parameter.requires_grad and (name.startswith("value_head.") or ".lora_" in name))
     }
-    telling = (".start_A", ".start_B", ".scales")  # the last are those of a quantised weight
+    telling = (".start_A", ".start_B", ".start_rows", ".scales")  # the last are those of a quantised weight
     return weights | {name: buffer for name, buffer in model.named_buffers() if name.endswith(telling)}
 
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, PreTrainedModel
+from transformers import PreTrainedModel
 
 from coach.config.model import TuningConfig
-from coach.errors import CoachError
 from coach.models import adapter, families, llama_like, loading, tuning
 from coach.models.quantize import Nf4
 from coach.models.scorer import layers_of
@@ -54,13 +53,11 @@ class Sizes:
 
 def sizes_of(name: str | Path, settings: TuningConfig, *, actor: bool) -> Sizes:
     """Those of an actor, or of a critic or reward model, from `name`. Settings that do not fit it are refused."""
-    config, loaded = loading.load_config(name), adapter.base_of(name) is not None
+    config, loaded = loading.load_config(name), adapter.is_adapter(name)
     text, file_bytes = config.get_text_config(), getattr(config.dtype, "itemsize", 4)
-    try:
-        with torch.device("meta"), loading.quietly():
-            model = (families.language_model_class(config) if actor else AutoModel).from_config(config)
-    except ValueError as error:
-        raise CoachError(f"cannot build a language model from {name}: {str(error).splitlines()[0]}") from error
+    with torch.device("meta"):
+        model = loading.from_config((families.language_model_class if actor else families.body_class)(config), config)
+    model = model if actor else model.base_model
     layers = layers_of(families.text_body(model))
     per_layer = [_count(layer.parameters()) for layer in layers]
     fused = model._supports_sdpa and not families.needs_eager_attention(config)

@@ -20,7 +20,7 @@ def locate(name: str | Path) -> tuple[str, str | None]:
     """The folder or the repository that `name` stands for, and the revision that is meant."""
     revision = source_of(name).revision
     if Path(name).is_dir():
-        if revision:
+        if revision and not Path(name, "adapter_config.json").exists():  # an adapter's is that of its base
             raise CoachError(f"revision has no effect on the folder {name}, only on a hub name: leave it out")
         return str(name), None
     repository, _, own = str(name).partition("@")

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from coach.config.model import TuningConfig, check_quantized_strategy
 from coach.errors import CoachError
-from coach.models import experts, families, lora, quantize, stored
+from coach.models import experts, families, lora, quantize, stored, token_rows
 from coach.models.lora_layers import LoraLinear
 
 
@@ -15,6 +15,8 @@ def apply(model: PreTrainedModel, settings: TuningConfig) -> None:
     """Add the adapters, and quantise what is then frozen. Without adapters, a quantised model is frozen as a whole."""
     if settings.lora_rank:
         lora.add_lora(model, settings.lora)
+    if settings.lora_train_tokens:
+        token_rows.add(model, sorted(set(settings.lora_train_tokens)))
     if settings.quantize:
         if not lora.adapters(model):
             model.requires_grad_(False)

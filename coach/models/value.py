@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from coach.config.model import TuningConfig
+from coach.config.source import loading_from
 from coach.data.groups import Group
 from coach.models import families, tuning
 from coach.models.experts import Routing
@@ -48,9 +49,18 @@ class Critic(ValueModel):
     """Gives the value of the state just before each weighted token."""
 
     @staticmethod
-    def from_pretrained(name: str | Path, *, from_scratch: bool = False, **options: Any) -> "Critic":
+    def from_pretrained(
+        name: str | Path,
+        *,
+        from_scratch: bool = False,
+        revision: str | None = None,
+        base: str | Path | None = None,
+        trust_remote_code: bool = False,
+        **options: Any,
+    ) -> "Critic":
         """Load a reward model or critic with its head, or any causal transformers model under a new one."""
-        with tuning.loading_for(options.get("quantize")):
+        source = loading_from(name, revision=revision, base=base, trust_remote_code=trust_remote_code)
+        with source, tuning.loading_for(options.get("quantize")):
             return Critic(*load_body_and_head(name, from_scratch), **options)
 
 
@@ -60,9 +70,18 @@ class RewardModel(ValueModel):
     per_token = False
 
     @staticmethod
-    def from_pretrained(name: str | Path, *, from_scratch: bool = False, **options: Any) -> "RewardModel":
+    def from_pretrained(
+        name: str | Path,
+        *,
+        from_scratch: bool = False,
+        revision: str | None = None,
+        base: str | Path | None = None,
+        trust_remote_code: bool = False,
+        **options: Any,
+    ) -> "RewardModel":
         """Load a reward model with its head, or any causal transformers model under a new one."""
-        with tuning.loading_for(options.get("quantize")):
+        source = loading_from(name, revision=revision, base=base, trust_remote_code=trust_remote_code)
+        with source, tuning.loading_for(options.get("quantize")):
             return RewardModel(*load_body_and_head(name, from_scratch), **options)
 
 

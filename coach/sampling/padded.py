@@ -19,6 +19,7 @@ class PaddedDecoder:
     def __init__(self, actor: Actor, budget: int) -> None:
         self._actor, self._budget = actor, budget
         self._argument = families.cache_argument(actor.model)
+        self._switches = families.longrope_switches(actor.model.config)
         self._cache: Any = None
         self._queue: list[Row] = []
         self._places: dict[Row, int] = {}
@@ -42,6 +43,8 @@ class PaddedDecoder:
             self._keep(rows, list(self._places.values()))
         self._ids = torch.cat([self._ids, self._ids.new_tensor([row.ids[-1:] for row in rows])], dim=1)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        if any(len(row.ids) - 1 in self._switches for row in rows):
+            self._cache = None  # that row's keys were rotated by the short frequencies
         return rows, self._run()
 
     def run_ahead(self, rows: list[Row], tokens: Tensor) -> None:

@@ -17,6 +17,9 @@ from coach.strategies.world import World
 T = TypeVar("T")
 R = TypeVar("R")
 
+LOOKAHEAD = 256
+"""The cache keeps so many tokens free for each response. Most end long before their limit."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -57,7 +60,7 @@ class ActorSampler:
     def sample(self, requests: Sequence[Request]) -> list[Response]:
         # Neighbours share a prompt or have one of about the same length.
         order = sorted(range(len(requests)), key=lambda i: (len(requests[i].prompt), requests[i].prompt))
-        return self.share_out(requests, order, self._respond)
+        return self.share_out(requests, order, self._respond, LOOKAHEAD)
 
     def share_out(
         self,

@@ -51,7 +51,7 @@ class Engine:
         _freeze_all_but(module, [p for group in adam.param_groups for p in group["params"]] if adam else [])
         stored.unmark(module)
         _take_rank_0s([*module.parameters(), *module.buffers()], world)
-        self.fingerprint = _fingerprint(given_weights(module))
+        self.fingerprint = fingerprint_of(given_weights(module))
         saved = module.state_dict()
         for name, buffer in module.named_buffers():
             # A computed table, such as one of positions, would widen the activations. Rotary frequencies need fp32.
@@ -197,7 +197,7 @@ class Engine:
             if name in weights and name not in self.trained:
                 self._write_frozen(name, parameter, self._round_frozen(name, weights[name]))
         self.set_masters(weights)
-        self.fingerprint = _fingerprint(weights, self.fingerprint)
+        self.fingerprint = fingerprint_of(weights, self.fingerprint)
 
     def set_masters(self, weights: Mapping[str, Tensor]) -> None:
         """Set the masters from whole tensors."""
@@ -233,7 +233,7 @@ def _take_rank_0s(tensors: list[Tensor], world: World) -> None:
             tensor.data = first
 
 
-def _fingerprint(weights: Mapping[str, Tensor], earlier: str = "") -> str:
+def fingerprint_of(weights: Mapping[str, Tensor], earlier: str = "") -> str:
     """Tells one starting point from another, from a few values of every tensor."""
     digest = hashlib.sha256(earlier.encode())
     for name, weight in weights.items():

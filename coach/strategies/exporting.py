@@ -10,8 +10,10 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from coach.config.model import ExportConfig, ExportDtype
+from coach.errors import CoachError
 from coach.models import export as folders
-from coach.models import lora, stored
+from coach.models import lora, origin, stored
 from coach.models.scorer import layers_of
 from coach.runs import files
 from coach.strategies.engine import Engine
@@ -34,25 +36,56 @@ def export(world: World, engine: Engine, folder: Path, tokenizer: Any) -> None:
         write_adapter(world, model, folder / "adapter", tokenizer, writes, files.replacing)
 
 
-def write_model(world: World, model: nn.Module, path: Path, tokenizer: Any, writes: bool, staging: Staging) -> None:
+def folders_of(model: nn.Module, config: ExportConfig) -> list[str]:
+    """Which of model/ and adapter/ a run writes."""
+    scorer = scorer_of(model)
+    adapted = bool(lora.adapters(scorer))
+    if config.adapter_only and not adapted:
+        raise CoachError("adapter_only has no effect without LoRA: set lora_rank, or leave it out")
+    if config.adapter_only and not origin.of(scorer.model).name:
+        raise CoachError("adapter_only would lose the base, whose weights are saved nowhere: leave it out")
+    return ["model"] * (not config.adapter_only) + ["adapter"] * adapted
+
+
+def write_model(
+    world: World,
+    model: nn.Module,
+    path: Path,
+    tokenizer: Any,
+    writes: bool,
+    staging: Staging,
+    dtype: ExportDtype = "fp32",
+) -> None:
     """A transformers folder, with LoRA merged. Every rank calls it, and those that do not write help to gather."""
+    ExportConfig(export_dtype=dtype)  # for its check
     scorer, parts = scorer_of(model), _parts(model)
+    inner = [f"part-{number:05}" for number in range(len(parts))] if len(parts) > 1 else [""]
     with _writer(world, path, writes, staging) as write:
-        for number, names in enumerate(parts):
-            inner, own_tokenizer = f"part-{number:05}" if len(parts) > 1 else "", None if number else tokenizer
+        for folder, names in zip(inner, parts, strict=True):
             weights = _gather(model, names, writes)
-            write(lambda to: folders.write_model(to / inner, scorer, weights, own_tokenizer))  # noqa: B023
+            write(lambda to: folders.write_weights(to / folder, scorer, weights, dtype))  # noqa: B023
             weights.clear()
+        write(lambda to: folders.add_unused(to / inner[-1], scorer))
         if len(parts) > 1:
             write(_join_parts)
+        write(lambda to: folders.write_rest(to, scorer, tokenizer, dtype))
 
 
-def write_adapter(world: World, model: nn.Module, path: Path, tokenizer: Any, writes: bool, staging: Staging) -> None:
+def write_adapter(
+    world: World,
+    model: nn.Module,
+    path: Path,
+    tokenizer: Any,
+    writes: bool,
+    staging: Staging,
+    dtype: ExportDtype = "fp32",
+) -> None:
     """A PEFT folder. Called like `write_model`."""
+    ExportConfig(export_dtype=dtype)  # for its check
     scorer = scorer_of(model)
     weights = _gather(model, _adapter_names(model.engine) if isinstance(model, PreparedModel) else None, writes)
     with _writer(world, path, writes, staging) as write:
-        write(lambda to: folders.write_adapter(to, scorer, weights, tokenizer))
+        write(lambda to: folders.write_adapter(to, scorer, weights, tokenizer, dtype))
 
 
 def _gather(model: nn.Module, names: list[str] | None, keep: bool) -> dict[str, Tensor]:

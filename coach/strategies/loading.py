@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from coach.errors import CoachError
-from coach.models import export, lora, quantize, statistics
+from coach.models import export, lora, origin, quantize, statistics
 from coach.models.scorer import Scorer
 from coach.strategies.prepared import unwrap
 from coach.strategies.saving import scorer_of
@@ -19,22 +20,23 @@ from coach.strategies.world import World
 def load_model(world: World, path: Path, model: nn.Module, strict: bool) -> None:
     """Set the weights of `model` from a .pt file, a model folder or an adapter folder."""
     if path.suffix == ".pt":
-        state, base = world.own(lambda: read_file(path)), None
+        state, loaded = world.own(lambda: read_file(path)), None
     else:
-        state, base = world.own(lambda: export.read_model(path, scorer_of(model)))
+        state, loaded = world.own(lambda: export.read_model(path, scorer_of(model)))
     if not isinstance(scorer := unwrap(model), Scorer):
         model.load_state_dict(state, strict)
-    elif base is not None:  # an adapter: the model is now as `from_pretrained` would give it, reference included
+    elif loaded is not None:  # an adapter: the model is now as `from_pretrained` would give it, reference included
         model.load_state_dict(state, strict)
-        scorer.model.name_or_path = base
-        for name, layer in lora.adapters(scorer).items():
-            layer.mark_start(state[f"{name}.lora_A"], state[f"{name}.lora_B"])
+        scorer.model.name_or_path = loaded.name_or_path
+        origin.assign(scorer.model, origin.of(loaded))
+        lora.mark_start(scorer, state)
     else:
         other_base = _changes_frozen_weights(model, state)
         model.load_state_dict(state, strict)
         statistics.set_statistics(scorer.model.config, None)  # the old mean and deviation belong to other weights
         if other_base:  # an adapter or a checkpoint must not name a base that it does not fit
             scorer.model.name_or_path = ""
+            origin.assign(scorer.model, replace(origin.of(scorer.model), name=""))
 
 
 def read_file(path: Path) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from coach.errors import CoachError
-from coach.models import adapter, statistics
-from coach.models.loading import HEAD_FILE
+from coach.models import adapter, statistics, tokenizer_files
+from coach.models.score_heads import HEAD_FILE
 from coach.models.scorer import Scorer
 from coach.runs import files
 from coach.strategies.prepared import PreparedModel, unwrap
@@ -59,6 +59,8 @@ def joining(path: Path) -> Iterator[Path]:
                 raise CoachError(f"{path} would hold both a model and an adapter: give each a folder of its own")
             # A loader would take these for a part of what is written now.
             stale = {*path.glob("model*.safetensors*"), *path.glob(HEAD_FILE), *path.glob(statistics.ADAPTER_FILE)}
+            if (staged / tokenizer_files.CONFIG_FILE).exists():
+                stale |= {file for name in tokenizer_files.STATE_FILES for file in path.glob(name)}
             for new in list(staged.iterdir()):
                 files.commit(new, path / new.name)
                 stale.discard(path / new.name)

@@ -192,9 +192,3 @@ def test_load_model_keeps_an_adapters_base_scale_and_reference_right(tmp_path):
     for base, named in ((other, other), (one, "")):
         strategy.load_model(actor := Actor.from_pretrained(base, lora_rank=2), tmp_path / "state.pt")
         assert actor.model.name_or_path == named
-
-
-def test_a_head_that_a_reward_model_cannot_take_over_gets_a_warning(tmp_path, caplog):
-    AutoModelForSequenceClassification.from_config(tiny_config("roberta", num_labels=1)).save_pretrained(tmp_path)
-    RewardModel.from_pretrained(tmp_path)
-    assert "only its body is used" in caplog.text
