@@ -58,7 +58,9 @@ def parse_document(text: str, what: str, *, only_json: bool = False) -> Any:
         raise _too_deep(what) from None
     except yaml.MarkedYAMLError as error:
         problem = re.sub(r" '[^<']{3,}'", "", ", ".join(filter(None, [error.context, error.problem])))
-        raise CoachError(f"cannot read {what}: {_place(error.problem_mark)}{problem}. {_QUOTE}") from None
+        odd_space = re.search(r"^ *\t|^ *\xa0|:\xa0", text, re.MULTILINE)
+        advice = "It has a tab or a no-break space where YAML needs plain spaces" if odd_space else _QUOTE
+        raise CoachError(f"cannot read {what}: {_place(error.problem_mark)}{problem}. {advice}") from None
     except yaml.reader.ReaderError as error:
         raise CoachError(f"cannot read {what}: character {error.position + 1} is not text") from None
     return _Builder(what).build(tree, 0)

@@ -75,8 +75,9 @@ class Definitions:
             if statements:
                 self.texts.add("\n".join(ast.unparse(node) for statement in statements for node in statement))
             for statement in statements or defined.get("*", []):
+                in_heads = set().union(*(_bound(head, {}) for head in statement[:-1]))  # the `f` of this `with`
                 for node in statement:
-                    pending += _needs(file, node, path)
+                    pending += [(at, name) for at, name in _needs(file, node, path) if not in_heads & {*name[:1]}]
 
     def _statements(self, file: Path, source: bytes | None = None) -> dict[str, list[Statement]]:
         """For each name, the statements that bind it or change its content, in their order."""
@@ -90,6 +91,8 @@ class Definitions:
             for statement in _flattened(body, ()):
                 for name in _bound(_without_docstrings(statement[-1]), functions):
                     found[name].append(statement)
+            for name, assignment in (one for function in functions.values() for one in _global_assignments(function)):
+                found[name].append((assignment,))
         return self._modules[file]
 
 
@@ -134,6 +137,13 @@ def _bound(node: ast.AST, functions: Mapping[str, ast.AST]) -> set[str]:
         return {node.name}.union(*filled)
     scope = symtable.symtable(ast.unparse(node), "", "exec")
     return {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_assigned()} | _mutated(node)
+
+
+def _global_assignments(function: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    declared = {name for node in ast.walk(function) if isinstance(node, ast.Global) for name in node.names}
+    for node in ast.walk(function):
+        if declared and isinstance(node, ast.Assign):
+            yield from ((name, node) for name in sorted(declared & {_root(target) for target in node.targets}))
 
 
 def _mutated(tree: ast.AST) -> set[str]:

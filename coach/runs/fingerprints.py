@@ -4,7 +4,6 @@ What a file defines at its top is judged by its source. The rest (a notebook's c
 another) is judged by its bytecode, which another release of Python changes.
 """
 
-import dis
 import hashlib
 import inspect
 import os
@@ -13,30 +12,33 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial, partialmethod
-from itertools import takewhile
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from coach.plugins import REFERENCE, is_plugin, load_plugin, plugin_module
-from coach.runs.definitions import MUTATORS, Definitions, is_users_file
+from coach.runs import bytecode
+from coach.runs.definitions import Definitions, is_users_file
 
 _HOLDERS = ("coach.rewards.", "coach.environments.")
 """The packages whose objects may hold a user's function."""
 
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONTAINERS = (list, tuple, set, frozenset)
 _DEEPEST = 8
 
 
 def code_fingerprint(code: Any) -> str:
-    """For `file.py:name`, a function, a class, a partial, an object or a list of those, with all of the user's code and
-    constants that it uses. It is the same on every rank, and leaves out libraries, comments and where files lie."""
+    """For `file.py:name`, a function, a class, a partial, an object, or a list of those.
+
+    It covers the user's code and constants that `code` uses, and not comments, libraries or where files lie. It is the
+    same on every rank.
+    """
     walk = _Walk()
     for one in code if isinstance(code, list | tuple) else [code]:
         if isinstance(one, str) and is_plugin(one):
             module, name = plugin_module(one)
             one = None if walk.definitions.add(vars(module), [name]) else load_plugin(one)
         walk.add(one)
+        walk.add_installed(one)
     return _digest(sorted(walk.texts | walk.definitions.texts))
 
 
@@ -45,7 +47,7 @@ def argument_fingerprints(code: Any) -> dict[str, str]:
 
     Left out is what the code itself changes, and what holds an environment variable. Ranks may differ in these.
     """
-    return {name: _digest(value) for name, value in _arguments(code, _DEEPEST).items()}
+    return {name: _digest(value) for name, value in _Values().arguments(code).items()}
 
 
 class _Walk:
@@ -65,8 +67,20 @@ class _Walk:
             if not isinstance(one, str | bytes | int | float | None) and id(one) not in self._seen:
                 self._seen[id(one)] = one  # kept, or another object could get its id
                 pending += self._visit(one)
-        constants = ((name, _plain(value, _DEEPEST)) for name, value in self._constants if name not in self._state)
+        values = _Values()
+        constants = ((name, values.plain(value)) for name, value in self._constants if name not in self._state)
         self.texts |= {f"{name} = {value}" for name, value in constants if value is not None}
+
+    def add_installed(self, given: Any) -> None:
+        """The function or class that was given counts even if it lies in an installed package."""
+        if isinstance(given, partial):
+            self.add_installed(given.func)
+        elif isinstance(given, FunctionType | type):
+            if not (_is_users(given) or "<" in given.__qualname__ or str(given.__module__).startswith("coach.")):
+                self.definitions.add(_attributes(sys.modules.get(given.__module__)), given.__qualname__.split(".")[:1])
+        elif type(given).__module__.startswith("coach.rewards."):
+            for function in (one for one in _attributes(given).values() if isinstance(one, FunctionType | partial)):
+                self.add_installed(function)
 
     def _visit(self, one: Any) -> Iterable[Any]:
         if isinstance(one, (dict, *_CONTAINERS)):
@@ -97,14 +111,14 @@ class _Walk:
         yield from _closure(function).values()
         if "<" not in code.co_qualname and self.definitions.add(namespace, code.co_qualname.split(".")[:1]):
             return
-        self.texts.add(_bytecode(code))
-        self._state |= _changed_by(code)
+        self.texts.add(bytecode.listing(code))
+        self._state |= bytecode.changed_by(code)
         defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()))  # noqa: B905
         used = dict(defaults) | (function.__kwdefaults__ or {})
-        for path in _global_names(code):
+        for path in bytecode.global_names(code):
             if path[0] in namespace and not self.definitions.add(namespace, path):
                 used |= self._global(namespace[path[0]], path)
-        for module, level, names in _imports(code):
+        for module, level, names in bytecode.imports(code):
             self.definitions.add_import(namespace, module, level, names)
         self._constants += used.items()
         yield from used.values()
@@ -124,6 +138,60 @@ class _Walk:
             members = {name: value for name, value in vars(kind).items() if name[0] != "_" or name[-1] != "_"}
             self._constants += [(name, value) for name, value in members.items() if not callable(value)]
             yield from (*kind.__bases__, *vars(kind).values())
+
+
+class _Values:
+    """Writes the values that code holds as text."""
+
+    def __init__(self) -> None:
+        self._variables = {value for value in os.environ.values() if len(value) > 7}  # a short one may be chance
+
+    def arguments(self, code: Any, depth: int = _DEEPEST) -> dict[str, str]:
+        kind, inner, state = type(code), [], set[str]()
+        given: Mapping[Any, Any] = {}
+        if not depth:
+            return {}
+        if isinstance(code, partial):
+            given, inner = dict(enumerate(code.args)) | code.keywords, [code.func]
+        elif isinstance(code, MethodType):
+            inner = [code.__self__]
+        elif isinstance(code, FunctionType) and _is_users(code):
+            given = _closure(code)
+        elif _is_users(kind):
+            taken = inspect.signature(kind.__init__).parameters
+            given = {name: value for name, value in _attributes(code).items() if name.lstrip("_") in taken}
+        elif kind.__module__.startswith("coach.rewards."):
+            inner = [one for one in _attributes(code).values() if callable(one)]
+        for function in _functions_of(code):
+            state |= bytecode.changed_by(function.__code__)
+        found = {name: value for one in inner for name, value in self.arguments(one, depth - 1).items()}
+        plain = {
+            str(name).lstrip("_"): self.plain(value, depth - 1) for name, value in given.items() if name not in state
+        }
+        return found | {name: value for name, value in plain.items() if value is not None}
+
+    def plain(self, value: Any, depth: int = _DEEPEST) -> str | None:
+        """`value` as text. None for what is not compared: a path, a client, a model, an environment variable."""
+        if not depth:
+            return None
+        if isinstance(value, str) and (REFERENCE.search(value) or value in self._variables):
+            return None
+        if isinstance(value, str | bytes | int | float | range | Enum | None):
+            return repr(value)
+        if isinstance(value, dict):
+            return str(
+                sorted((str(self.plain(key, depth - 1)), str(self.plain(one, depth - 1))) for key, one in value.items())
+            )
+        if isinstance(value, _CONTAINERS):
+            entries = [str(self.plain(one, depth - 1)) for one in value]
+            return str(sorted(entries) if isinstance(value, set | frozenset) else entries)
+        if type(value).__name__ == "Pattern":
+            return repr((value.pattern, value.flags))
+        if isinstance(value, type):
+            return None if value.__module__.startswith("coach.") else value.__name__
+        arguments = self.arguments(value, depth)
+        name = getattr(value, "__name__", "") if inspect.isroutine(value) else ""
+        return f"{name}{sorted(arguments.items())}" if name or arguments else None
 
 
 def _is_users(code: FunctionType | type) -> bool:
@@ -149,29 +217,6 @@ def _closure(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-def _arguments(code: Any, depth: int) -> dict[str, str]:
-    kind, inner, state = type(code), [], set[str]()
-    given: Mapping[Any, Any] = {}
-    if not depth:
-        return {}
-    if isinstance(code, partial):
-        given, inner = dict(enumerate(code.args)) | code.keywords, [code.func]
-    elif isinstance(code, MethodType):
-        inner = [code.__self__]
-    elif isinstance(code, FunctionType) and _is_users(code):
-        given = _closure(code)
-    elif _is_users(kind):
-        taken = inspect.signature(kind.__init__).parameters
-        given = {name: value for name, value in _attributes(code).items() if name.lstrip("_") in taken}
-    elif kind.__module__.startswith("coach.rewards."):
-        inner = [one for one in _attributes(code).values() if callable(one)]
-    for function in _functions_of(code):
-        state |= _changed_by(function.__code__)
-    found = {name: value for one in inner for name, value in _arguments(one, depth - 1).items()}
-    plain = {str(name).lstrip("_"): _plain(value, depth - 1) for name, value in given.items() if name not in state}
-    return found | {name: value for name, value in plain.items() if value is not None}
-
-
 def _functions_of(code: Any) -> list[FunctionType]:
     """The user's functions that a call of `code` starts with."""
     if isinstance(code, partial):
@@ -181,86 +226,6 @@ def _functions_of(code: Any) -> list[FunctionType]:
     kinds = filter(_is_users, (code if isinstance(code, type) else type(code)).__mro__)
     methods = (one for kind in kinds for name, one in vars(kind).items() if not name.endswith("init__"))
     return [one for one in methods if isinstance(one, FunctionType)]
-
-
-def _plain(value: Any, depth: int) -> str | None:
-    """`value` as text. None for what says nothing of results: a path, a client, a model, an environment variable."""
-    if not depth:
-        return None
-    if isinstance(value, str) and (REFERENCE.search(value) or (len(value) > 7 and value in os.environ.values())):
-        return None
-    if isinstance(value, str | bytes | int | float | range | Enum | None):
-        return repr(value)
-    if isinstance(value, dict):
-        return str(sorted((str(_plain(key, depth - 1)), str(_plain(one, depth - 1))) for key, one in value.items()))
-    if isinstance(value, _CONTAINERS):
-        entries = [str(_plain(one, depth - 1)) for one in value]
-        return str(sorted(entries) if isinstance(value, set | frozenset) else entries)
-    if type(value).__name__ == "Pattern":
-        return repr((value.pattern, value.flags))
-    if isinstance(value, type):
-        return None if value.__module__.startswith("coach.") else value.__name__
-    arguments = _arguments(value, depth)
-    name = getattr(value, "__name__", "") if inspect.isroutine(value) else ""
-    return f"{name}{sorted(arguments.items())}" if name or arguments else None
-
-
-def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _nested(inner)
-
-
-def _bytecode(code: CodeType) -> str:
-    """Without what the layout decides: line numbers, the NOPs that carry them, and so the lengths of jumps."""
-    steps = _steps(code)
-
-    def argument(step: dis.Instruction) -> Any:
-        if step.opcode in dis.hasjrel:
-            return sum(other.offset < step.argval for other in steps)
-        if isinstance(step.argval, CodeType):
-            return _bytecode(step.argval)
-        return sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else step.argval
-
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return repr((code.co_name, parameters, [(step.opname, argument(step)) for step in steps]))
-
-
-def _global_names(code: CodeType) -> Iterator[tuple[str, ...]]:
-    for steps in map(_steps, _nested(code)):
-        for at, step in enumerate(steps, 1):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                yield (
-                    step.argval,
-                    *(one.argval for one in takewhile(lambda s: s.opname in _ATTRIBUTE_LOADS, steps[at:])),
-                )
-
-
-def _imports(code: CodeType) -> Iterator[tuple[str, int, tuple[str, ...]]]:
-    for steps in map(_steps, _nested(code)):
-        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                yield step.argval, level.argval, names.argval or ()
-
-
-def _changed_by(code: CodeType) -> set[str]:
-    """The variables and attributes that `code` assigns or fills, which makes them state: a counter, a cache, a log."""
-    changed = set()
-    for steps in map(_steps, _nested(code)):
-        starts = [step.positions and (step.positions.lineno, step.positions.col_offset) for step in steps]
-        for step, start in zip(steps, starts, strict=True):
-            if step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
-                changed.add(step.argval)
-            elif step.opname == "STORE_SUBSCR" or (step.opname in _ATTRIBUTE_LOADS and step.argval in MUTATORS):
-                # `a.b[c] = d` and `a.b.append` start in the source where the loads of `a` and of `b` do.
-                same = (one for one, own in zip(steps, starts, strict=True) if own == start)
-                changed |= {one.argval for one in same if one.opname.startswith("LOAD_")}
-    return changed
 
 
 def _digest(content: Any) -> str:

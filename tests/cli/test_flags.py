@@ -133,6 +133,11 @@ def test_input_past_a_limit_gets_one_line(text, message, config):
     assert all(message in refusal(flag) for flag in (config(text), f"--env_args={text}"))
 
 
+def test_a_space_that_only_looks_like_one_is_named(config):
+    for text in ("env_args:\n\ta: 1", "seed:\xa01\nlr: 1"):
+        assert refusal(config(text)).endswith("It has a tab or a no-break space where YAML needs plain spaces")
+
+
 def test_an_endless_config_and_an_endless_flag_get_one_line():
     assert "holds more than 4 MiB" in refusal("--config=/dev/zero")
     assert "nested more than 50 deep" in refusal(f"--env_args{'.a' * 5000}=1")

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from coach.plugins import load_plugin, with_arguments
+from coach.runs import definitions
 from coach.runs.fingerprints import argument_fingerprints, code_fingerprint
 
 ROOT = Path(__file__).parents[2]
 FILES = {
     "r.py": '''
-import functools, os, re
+import contextlib, functools, os, re
 from pathlib import Path
 import near_N
 from pack_N.inner import deep
@@ -32,6 +33,16 @@ if KEY:
     FLOOR = 0.1
 else:
     FLOOR = 0.2
+
+with contextlib.nullcontext(17) as file:
+    READ = file
+with contextlib.nullcontext("a log") as file:
+    pass
+
+def set_up():
+    global LATE
+    LATE = 19
+set_up()
 
 def rule(function):
     RULES.append(function)
@@ -63,7 +74,7 @@ def reward(completions):
     from late_N import bonus
     MAX_STEPS = len(RULES)
     CACHE[len(CACHE)] = HERE, KEY, MAX_STEPS
-    base = WEIGHTS["long"] + FLOOR + near_N.clean(1) + deep() + bonus
+    base = WEIGHTS["long"] + FLOOR + near_N.clean(1) + deep() + bonus + READ + LATE
     return [base + score + (one in WORDS) for one, score in zip(completions, Judge()(completions))]
 
 if __name__ == "__main__":
@@ -88,6 +99,8 @@ MATTER = [
     ("LIMIT = 7", "LIMIT = 8"),
     ("11", "12"),
     ("13", "14"),
+    ("17", "18"),
+    ("19", "20"),
 ]
 DO_NOT = [
     ("# a comment", "# another\n\n    # comment"),
@@ -96,7 +109,8 @@ DO_NOT = [
     ("1e-5", "1e-6"),
     ('"unused"', '"changed"'),
     ("'other'", "'changed'"),
-    ("import functools,", "import json, functools,"),
+    ("import contextlib,", "import json, contextlib,"),
+    ("a log", "another log"),
     ("zip(completions, ", "zip(\n        completions,\n        "),
 ]
 NUMBERS = count()
@@ -167,6 +181,13 @@ def test_other_processes_agree(written):
     env = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": f"{ROOT}:{file.parent}"}
     theirs = subprocess.check_output([sys.executable, "-c", script, file], env=env, text=True)
     assert theirs.strip() == str([code_fingerprint(form(file)) for form in FORMS.values()])
+
+
+def test_an_installed_function_counts_if_it_is_the_one_given(written, monkeypatch):
+    monkeypatch.setattr(definitions, "_library_folders", lambda: [Path("/")])
+    edits = [(), ("0.75", "0.5"), ("13", "14")]
+    first, own, of_another_package = (code_fingerprint(load_plugin(f"{written(*edit)}:reward")) for edit in edits)
+    assert of_another_package == first != own
 
 
 class Judge:
