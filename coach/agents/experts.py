@@ -1,15 +1,17 @@
 """Reading expert trajectories and worked examples from IPR's files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from coach.agents.records import actions_in
 from coach.agents.tasks import Tasks
 from coach.config.agent import IPRConfig
+from coach.data.cells import brief, fold
 from coach.data.inputs import inputs_of
-from coach.data.messages import brief, to_messages
+from coach.data.messages import to_messages
+from coach.data.pairs import shared_length
 from coach.data.records import Dropped, check_size, naming
 from coach.environments.base import Message, Task
 from coach.errors import CoachError
@@ -23,6 +25,23 @@ class Demonstration:
 
     task: Task
     messages: list[Message] | None = None
+    place: str = ""
+
+    def check_task(self, opening: list[Message]) -> None:
+        """Refuse actions that were taken for another text than the one that the environment's `opening` ends in.
+
+        Either may have instructions before its task, so it is enough that the lines of one end those of the other.
+        """
+        asked = takewhile(lambda turn: turn["role"] != "assistant", after_preamble(self.messages or [], opening))
+        theirs, ours = _lines(asked), _lines(after_preamble(opening, opening))
+        for own, other in zip(reversed(theirs), reversed(ours), strict=False):
+            if own != other:
+                start = max(shared_length(own, other) - 20, 0)
+                raise CoachError(
+                    f"{self.place}: the trajectory's task has {brief(own[start:])} where the environment's task "
+                    f"{self.task!r} has {brief(other[start:])}, so its actions answer another task. Give the "
+                    "environment the files and settings that the data was made with, or correct the row's id or text"
+                )
 
 
 def read_demonstrations(data: Any, tasks: Tasks, config: IPRConfig) -> list[Demonstration]:
@@ -36,7 +55,7 @@ def read_demonstrations(data: Any, tasks: Tasks, config: IPRConfig) -> list[Demo
                 f"{where}: {task!r} is a {split} task, which training must not see. Remove such trajectories, or set "
                 "skip_held_out"
             )
-        found.append(Demonstration(task, messages))
+        found.append(Demonstration(task, messages, where))
     return found
 
 
@@ -65,16 +84,20 @@ def after_preamble(messages: list[Message], opening: list[Message]) -> list[Mess
             if not given or message["content"].strip() != given.pop(0):
                 break
             start = at + 1
-    return [message for message in messages[start:] if message["role"] != "system"]
+    return [message for message in messages[start:] if message["role"] not in ("system", "developer")]
+
+
+def _lines(messages: Iterable[Message]) -> list[str]:
+    return [" ".join(line.split()) for turn in messages for line in turn["content"].splitlines() if line.strip()]
 
 
 def _conversation(row: Any) -> tuple[dict[str, Any], list[Message]]:
     check_size(row)
-    named = {str(name).strip().lower(): cell for name, cell in row.items()} if isinstance(row, Mapping) else {}
+    named = {fold(name): cell for name, cell in row.items()} if isinstance(row, Mapping) else {}
     if not (turns := named.get("conversations") or named.get("messages")):
         raise CoachError(f"a trajectory is an object with an id and conversations, not {brief(row)}")
     return named, to_messages(turns, "conversations")
 
 
 def _is_column(name: str) -> bool:
-    return name.strip().lower() in _COLUMNS
+    return fold(name) in _COLUMNS

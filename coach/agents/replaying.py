@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import dropwhile
 from typing import Any
 
 from coach.agents.experts import Demonstration, after_preamble
@@ -39,9 +40,8 @@ def play_experts(
         raise CoachError("there is no expert trajectory for any train task: give some as data")
     if other := [one.task for number, one in played if _differs(one, given[number])]:
         world.warn(
-            f"{len(other)} of {len(played)} expert trajectories read otherwise in the environment than in the data, "
-            f"the first in task {other[0]!r}. The environment's text is trained on. If their reward is low, the ids "
-            "may name other tasks"
+            f"{len(other)} of {len(played)} expert trajectories have other observations in the environment than in the "
+            f"data, or end sooner, the first in task {other[0]!r}. What the environment shows is trained on"
         )
     return [one for _, one in played]
 
@@ -54,6 +54,7 @@ def _play(pool: EnvironmentPool, given: dict[int, Demonstration]) -> dict[int, T
     starts = {number: len(state.messages) for number, state in states.items()}
     try:
         for number, state in states.items():
+            given[number].check_task(state.messages)
             own = after_preamble(turns[number], state.messages) if given[number].messages else turns[number]
             turns[number] = actions_in(own)
         while going := [n for n, state in states.items() if turns[n] and not (state.done or state.error)]:
@@ -90,10 +91,7 @@ def _trajectory(task: Task, state: State, start: int) -> Trajectory:
 
 
 def _differs(played: Trajectory, given: Demonstration) -> bool:
-    """Whether the task or an observation is another, or the episode ended before the expert did."""
-    opening = played.messages[: played.start]
-    ours, theirs = (
-        [message["content"].strip() for message in after_preamble(messages, opening)]
-        for messages in (played.messages, given.messages or [])
-    )
-    return ours[: len(theirs)] != theirs
+    """Whether an observation is another, or the episode ended before the expert did."""
+    theirs = after_preamble(given.messages or [], played.messages[: played.start])
+    texts = [turn["content"].strip() for turn in dropwhile(lambda turn: turn["role"] != "assistant", theirs)]
+    return [turn["content"].strip() for turn in played.messages[played.start :]][: len(texts)] != texts

@@ -1,6 +1,7 @@
 """Tasks, expert data and settings."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -44,9 +45,27 @@ def test_a_file_gives_the_actions_and_the_environment_the_rest(tmp_path, caplog)
     assert not caplog.text
 
 
-def test_a_trajectory_of_another_task_is_reported(caplog):
-    assert experts([expert_row(0, "aaa"), expert_row(1, "aab") | {"id": 6}]) == [(0, "aaa", 0.75), (6, "aab", 0.0)]
-    assert "1 of 2 expert trajectories read otherwise" in caplog.text
+def test_a_trajectory_of_another_task_is_refused():
+    with pytest.raises(CoachError, match=r"data, row 2: the trajectory's task has 'aab' where .* task 6 has 'bba'"):
+        experts([expert_row(0, "aaa"), expert_row(1, "aab") | {"id": 6}])
+
+
+@pytest.mark.parametrize(
+    ("text", "same"), [(" aab\r\n", True), ("Type it in.\n\naab", True), ("ab", False), ("aab a", False)]
+)
+def test_a_task_is_the_same_apart_from_spaces_and_instructions_before_it(text, same, caplog):
+    row = expert_row(1, "aab")
+    row["conversations"][:3] = [{"from": "human", "value": text}]
+    with nullcontext() if same else pytest.raises(CoachError, match="answer another task"):
+        assert experts([row]) == [(1, "aab", 0.75)]
+    assert not caplog.text
+
+
+def test_other_observations_are_reported(caplog):
+    row = expert_row(6, "bba")
+    row["conversations"][4]["value"] = "one"
+    assert experts([expert_row(0, "aaa"), row]) == [(0, "aaa", 0.75), (6, "bba", 0.75)]
+    assert "1 of 2 expert trajectories have other observations" in caplog.text
     assert "task 6" in caplog.text
 
 
