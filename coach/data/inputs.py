@@ -31,7 +31,7 @@ class Input:
             for path in self.files:
                 yield from read_file(path, config, is_column)
         elif _is_dataset(self.rows):
-            yield from read_dataset(self.rows, self.name)
+            yield from read_dataset(self.rows, self.name, config)
         else:
             yield from (Record(place(self.name, number), row) for number, row in enumerate(self.rows, 1))
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -32,7 +33,7 @@ class _Decimal(float):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
-        raise CoachError(f"the key {max(found, key=keys.count)!r} occurs twice in one object: keep one")
+        raise CoachError(f"the key {Counter(keys).most_common(1)[0][0]!r} occurs twice in one object: keep one")
     return found
 
 
@@ -62,18 +63,25 @@ class _Stream:
     """A window on the file that grows until it holds a whole row."""
 
     def __init__(self, file: IO[str], path: Path) -> None:
-        self._file, self._path = file, path
+        self._file, self._path, self._name = file, path, str(path)
         self._text = ""
         self._at = self._rows = 0
         self._line = 1
 
     def next_place(self) -> str:
-        return place(self._path, self._rows + 1, self._line)
+        return place(self._name, self._rows + 1, self._line)
 
     def peek(self) -> str:
         """The next character that is not a space, or "" at the end of the file."""
+        skipped = 0
         while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            end = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if (skipped := skipped + end - self._at) > MAX_CHARACTERS:
+                raise CoachError(
+                    f"{self.next_place()}: more than the limit of {MAX_CHARACTERS:,} blank characters come before this "
+                    "row: remove them"
+                )
+            self._move(end)
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 

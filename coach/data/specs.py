@@ -1,22 +1,22 @@
 """Names for data: files, folders and hub datasets, each with a proportion."""
 
-import logging
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from coach.data.files import FORMATS, format_of
+from coach.data.files import format_of
+from coach.data.folders import files_in
 from coach.errors import CoachError
 
-log = logging.getLogger(__name__)
+MAX_PROPORTION = 1000
 
-_PROPORTION = re.compile(r"(.+):(-?[\d.]+(?:/\d+|e-?\d+)?)")
+_PROPORTION = re.compile(r"(.+):(-?[\d.]+(?:/\d+|[eE][-+]?\d+)?)")
 _PARTS = re.compile(r"(.+?)(?:@([\w.-]+))?(?:#([^#/]+))?", re.DOTALL)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 
 
 class Source:
@@ -60,34 +60,17 @@ class Source:
             return [path]
         if (path / "dataset_dict.json").exists() or (path / "dataset_info.json").exists():
             return self._from_disk(path)
-        return self._files_in(path)
+        return files_in(path, self.split)
 
     def _proportion(self, text: str) -> Fraction:
-        try:
-            if (proportion := Fraction(text)) >= 0:
-                return proportion
-        except (ValueError, ZeroDivisionError):
-            pass
-        raise CoachError(f"{self.spec}: the proportion must be a number of at least 0, such as 0.25, 1/4 or 2")
-
-    def _files_in(self, folder: Path) -> list[Path]:
-        shown = [path for path in sorted(folder.rglob("*")) if path.is_file() and not _hidden(path, folder)]
-        # A MoTIF folder keeps screenshots and view hierarchies beside its rows.
-        files = [path for path in shown if path.name.removesuffix(".gz").endswith("_steps.json")]
-        files = files or [path for path in shown if format_of(path)]
-        if not files:
-            raise CoachError(f"{folder}: the folder has no data files ({', '.join(FORMATS)})")
-        if others := sorted(path for path in set(shown) - set(files) if path.suffix != ".md"):
-            log.warning("%s: %d files are not read as data, such as %s", folder, len(others), others[0].name)
-        words = {path: set(re.findall(r"[a-z]+", str(path.relative_to(folder)).lower())) for path in files}
-        splits = sorted(_SPLITS & set().union(*words.values()))
-        if self.split:
-            named = re.compile(rf"(?<![a-z]){re.escape(self.split)}(?![a-z])", re.IGNORECASE)
-            if not (files := [path for path in files if named.search(str(path.relative_to(folder)))]):
-                raise CoachError(f"{self.spec}: no file in the folder has {self.split!r} in its name")
-        elif len(splits) > 1 and len({frozenset(_SPLITS & found) for found in words.values()}) > 1:
-            raise CoachError(f"{folder}: the folder has the splits {', '.join(splits)}: name one, as {folder}#SPLIT")
-        return files
+        # A Fraction works out the whole power of ten, however long that takes.
+        with suppress(ValueError, ZeroDivisionError):
+            if abs(int(text.lower().partition("e")[2] or 0)) < 100 and 0 <= Fraction(text) <= MAX_PROPORTION:
+                return Fraction(text)
+        raise CoachError(
+            f"{self.spec}: the proportion must be a number of at least 0 and at most {MAX_PROPORTION:,}, such as 0.25, "
+            "1/4 or 2. It is a number of copies, not of rows: for that, set max_rows"
+        )
 
     def _from_disk(self, folder: Path) -> Any:
         import datasets
@@ -133,7 +116,3 @@ def sources(*specs: str | os.PathLike[str] | Source) -> Sources:
 
 def _exists(name: str) -> bool:
     return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111 (pathlib raises on a name that is too long)
-
-
-def _hidden(path: Path, folder: Path) -> bool:
-    return any(part.startswith(".") for part in path.relative_to(folder).parts)

@@ -1,16 +1,18 @@
 """CSV and TSV as spreadsheets save them. Every cell is text."""
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO
 
-from coach.data.records import MAX_CHARACTERS, Dropped, Record, place
+from coach.data.records import MAX_CHARACTERS, Dropped, Record, check_columns, naming, place
 from coach.data.text_files import lines
 from coach.errors import CoachError
 
 _HEADER_WITHIN = 30
+_DELIMITERS = ",;\t|"
 
 
 def read_table(file: IO[str], path: Path, is_column: Callable[[str], bool], *, usual: str) -> Iterator[Record]:
@@ -20,6 +22,8 @@ def read_table(file: IO[str], path: Path, is_column: Callable[[str], bool], *, u
     if not any(line.strip() for line in top):
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    with naming(f"{path}, line 1"):
+        check_columns(1 + max(map(top[0].count, _DELIMITERS)))
     start, delimiter = _find_header(top, path, is_column, usual)
     for number in range(start):
         yield Record(f"{path}, line {number + 1}", Dropped("above the header"))
@@ -29,12 +33,12 @@ def read_table(file: IO[str], path: Path, is_column: Callable[[str], bool], *, u
     where = f"{path}, line {start + 1}"
     try:
         header = _names(next(reader), where)
-        number = 1
-        where = place(path, number, start + reader.line_num + 1)
+        name, number = str(path), 1
+        where = place(name, number, start + reader.line_num + 1)
         for cells in reader:
             yield Record(where, _row(header, cells, where, delimiter))
             number += 1
-            where = place(path, number, start + reader.line_num + 1)
+            where = place(name, number, start + reader.line_num + 1)
     except csv.Error as error:
         raise CoachError(
             f"{where}: broken quoting ({error}). A cell that starts with a quote must end with one, and double any "
@@ -49,9 +53,9 @@ def _find_header(top: list[str], path: Path, is_column: Callable[[str], bool], u
         return list(filter(None, next(csv.reader([top[number]], delimiter=delimiter, skipinitialspace=True), [])))
 
     def known(option: tuple[int, str]) -> int:
-        return len(set(filter(is_column, cells(*option))))
+        return sum(map(is_column, set(cells(*option))))
 
-    best = max(((number, delimiter) for number in range(len(top)) for delimiter in (usual, *",;\t|")), key=known)
+    best = max(((number, delimiter) for number in range(len(top)) for delimiter in (usual, *_DELIMITERS)), key=known)
     start, delimiter = best
     # Directly below a line of the same width, one known word is more likely a cell that says "question" than a header.
     if not known(best) or (known(best) == 1 and start and len(cells(start - 1, delimiter)) == len(cells(*best)) > 1):
@@ -67,7 +71,9 @@ def _names(cells: list[str], where: str) -> list[str]:
     names = [cell.strip() for cell in cells]
     while not names[-1]:
         names.pop()
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    with naming(where):
+        check_columns(len(names))
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise CoachError(f"{where}: the header has {twice[0]!r} twice: rename one")
     return names
 

@@ -13,7 +13,7 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 def check_decoded(text: str, path: Path, line: int) -> None:
     """Refuse text, starting on `line`, that holds bytes which the encoding does not have."""
-    if match := _UNDECODED.search(text):
+    if ("\0" in text or not text.isascii()) and (match := _UNDECODED.search(text)):
         line += text.count("\n", 0, match.start())
         raise CoachError(
             f"{path}, line {line}: the byte 0x{ord(match[0]) & 0xFF:02x} is not text in the encoding that the file is "
