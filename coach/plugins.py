@@ -87,7 +87,7 @@ def with_arguments(function: Callable[..., Any], args: Mapping[str, Any], what: 
 
 def labels_of(args: Mapping[str, Any], setting: str) -> dict[str, str]:
     """A label such as `<env_args.url>` for each text in `args`, and for each part of one that may be a key."""
-    labels = {}
+    labels: dict[str, str] = {}
     for name, value in args.items():
         texts = list(_texts(value))
         for text in texts + [os.environ.get(variable, "") for one in texts for variable in REFERENCE.findall(one)]:

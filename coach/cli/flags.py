@@ -42,7 +42,7 @@ def parse_settings(settings: type[C], argv: Sequence[str], *, prog: str, descrip
     """Build `settings` from `argv`. Flags override `--config`, wherever they stand."""
     known = {field.name: field for field in fields(settings)}
     parser = _parser(settings, prog, description)
-    names = [found[1] for word in argv if (found := re.fullmatch(r"--([\w.-]*\w)(=.*)?", word, re.DOTALL))]
+    names = [flag[1] for word in argv if (flag := re.fullmatch(r"--([\w.-]*\w)(=.*)?", word, re.DOTALL))]
     entries = {name for name in names if "." in name and _origin(known, name.partition(".")[0]) is dict}
     allowed = [*known, *entries, "config", "print_config", "help"]
     _check_names(names, allowed, "unknown flag {}", prog, "--")

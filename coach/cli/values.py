@@ -30,7 +30,9 @@ def typed(name: str, value: Any, kind: Any) -> Any:
         return _converted(value, kind, name)
     except _Misfit as misfit:
         (wrong,) = misfit.args
-        shown = {dict: "a mapping", list: "a list"}.get(type(wrong)) or repr(str(wrong)[:40])
+        shown = (
+            "a mapping" if isinstance(wrong, dict) else "a list" if isinstance(wrong, list) else repr(str(wrong)[:40])
+        )
         free_form = "Any" in str(kind)  # the arguments of a user's code may hold a key
         raise CoachError(f"{name} takes {_described(kind)}" + ("" if free_form else f", not {shown}")) from None
 

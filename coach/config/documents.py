@@ -127,7 +127,7 @@ class _Builder:
         return node
 
     def _mapping(self, node: Any, depth: int) -> dict[str, Any]:
-        merged, own = {}, {}
+        merged, own = dict[str, Any](), dict[str, Any]()
         for key_node, value_node in node.value:
             key, value = self.build(key_node, depth), self.build(value_node, depth)
             where = f"cannot read {self._what}: {_place(getattr(key_node, 'start_mark', None))}"

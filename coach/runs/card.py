@@ -38,10 +38,9 @@ class Card:
             name: value for name, value in stated_settings(settings, identity).items() if not _LEFT_OUT.fullmatch(name)
         }
         base = "" if settings.get("from_scratch") else str(settings.get("pretrain", base))
-        on_hub = _MODEL_NAME.fullmatch(base) if not Path(base).exists() else None  # since it has just been loaded
-        return cls(
-            identity["trainer"], on_hub[1] if on_hub else "", shareable(as_stored(kept)), library_versions(), True
-        )
+        on_hub = None if Path(base).exists() else _MODEL_NAME.fullmatch(base)  # it has just been loaded, after all
+        base = on_hub[1] if on_hub else ""
+        return cls(identity["trainer"], base, shareable(as_stored(kept)), library_versions(), harmless=True)
 
     def write(self, folder: Path, when: str) -> None:
         """Put it into a model or adapter folder. `when` is such as `step 5`. A README that a user wrote stays."""
@@ -78,9 +77,8 @@ def copy_card(adapter: Path, merged: Path) -> None:
     if not ((adapter / CARD).exists() and _is_card(adapter / CARD)):
         return
     text = (adapter / CARD).read_text(encoding="utf-8", errors="replace").replace("name: peft", "name: transformers", 1)
-    if (origin := re.search(r"^Trained from `(.*)` with coach's", text, re.MULTILINE)) and (
-        shown("pretrain", origin[1]) == PRIVATE
-    ):
+    origin = re.search(r"^Trained from `(.*)` with coach's", text, re.MULTILINE)
+    if origin and shown("pretrain", origin[1]) == PRIVATE:
         text = text.replace(origin[0], "Trained with coach's").replace(_dumped({"base_model": origin[1]}), "")
     text = re.sub(r"(?<=^````yaml\n).*?(?=^````$)", _harmless_block, text, count=1, flags=re.MULTILINE | re.DOTALL)
     (merged / CARD).write_text(text, encoding="utf-8")

@@ -57,8 +57,8 @@ class Definitions:
     def add_import(self, namespace: Mapping[str, Any], module: str, level: int, names: Sequence[str]) -> None:
         """Add what an import inside a function takes from the user's modules. Without `names`, all of `module`."""
         beside = Path(namespace.get("__file__") or "notebook").resolve()
-        for path in [(name,) for name in names] or [()]:
-            self._follow(_located(beside, level, (*filter(None, module.split(".")), *path)))
+        for name in names or [""]:
+            self._follow(_located(beside, level, tuple(filter(None, [*module.split("."), name]))))
 
     def _follow(self, names: Iterable[tuple[Path, tuple[str, ...]]]) -> None:
         pending = list(names)

@@ -147,7 +147,7 @@ class _Values:
         self._variables = {value for value in os.environ.values() if len(value) > 7}  # a short one may be chance
 
     def arguments(self, code: Any, depth: int = _DEEPEST) -> dict[str, str]:
-        kind, inner, state = type(code), [], set[str]()
+        kind, inner, state = type(code), list[Any](), set[str]()
         given: Mapping[Any, Any] = {}
         if not depth:
             return {}

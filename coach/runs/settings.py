@@ -74,7 +74,7 @@ def changes(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:
 
     The entries of a mapping are named one by one, as in `env_args.api_key`.
     """
-    found = {}
+    found: dict[str, str] = {}
     for name in {**one, **other}:
         first, second = one.get(name, ...), other.get(name, ...)
         if isinstance(first, dict) and isinstance(second, dict):
