@@ -106,12 +106,12 @@ class Row:
         self.unread_keys: set[str] = set()
         """Those of objects inside the cells that were read, as `COLUMN.key`."""
 
-    def first(self, names: Iterable[str]) -> str | None:
+    def first(self, names: Iterable[str], *, blank_last: bool = True) -> str | None:
         """The first of the names that the row has. One that the user mapped comes first, and an empty cell last."""
-        present = [name for name in names if name in self.cells]
+        present = [*filter(self.cells.__contains__, names)]
         if len(present) < 2:
             return present[0] if present else None
-        return min(present, key=lambda name: (name not in self.header.mapped, is_blank(self.cells[name])))
+        return min(present, key=lambda name: (name not in self.header.mapped, blank_last and self.is_blank(name)))
 
     def filled(self, names: Iterable[str]) -> list[str]:
         """Those of the names whose cells hold something."""

@@ -67,16 +67,16 @@ class Layouts:
             refuse_media({name: value[header.named[name]] for name in header.media}, "the row")
         row = Row(value, header)
         column = row.first(PROMPTS)
-        source = _other_source(row, column) if column != "instruction" and row.is_blank(column) else column
+        source = _other_source(row, column) if row.is_blank(column) else column
         layout, example = self._example(row, source)
         if not row.cells.keys().isdisjoint(SETTINGS) and _is_conversation(example):
             example = replace(example, tools=tools_of(row), template_kwargs=template_kwargs_of(row))
-        rejected = any([_rejects(row, mark, source, example) for mark in header.marks])  # noqa: C419 (each is read)
+        rejecting = [mark for mark in header.marks if _rejects(row, mark, source, example)]
         used = ("text",) if layout == "text" else (column, "system", "history", column == "instruction" and "input")
         columns = {name: value[key] for name, key in header.named.items() if name not in used}
         if header.mapped:  # a reward finds a mapped column under the file's name too
             columns |= {key: value[key] for name, key in header.mapped.items() if name not in used}
-        return Reading(layout, example, columns, row.unread(), rejected)
+        return Reading(layout, example, columns, row.unread(), bool(rejecting))
 
     def _example(self, row: Row, source: str | None) -> tuple[str, Example]:
         cells, mapped = row.cells, row.header.mapped
@@ -130,6 +130,8 @@ class Layouts:
 
 def _other_source(row: Row, column: str | None) -> str | None:
     """Where the prompt is, in a row that has nothing under the usual names."""
+    if column in row.header.mapped or (column == "instruction" and is_text(row.cells.get("input"))):
+        return column
     if "input" in row.cells:
         open_request(row)
     others = [name for name in row.filled(OTHER_PROMPTS) if is_text(row.cells[name]) or has_turns(row.cells[name])]
@@ -141,7 +143,7 @@ def _prompt_and_reply(row: Row, source: str) -> tuple[str, Example]:
     layout = "verl" if is_verl(row, source) else PROMPTS.get(source, source)
     if source in CONVERSATIONS and not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant":
         return layout, Example(prompt[:-1], [prompt[-1:]], whole=True)
-    if not (reply := row.first(REPLIES)):
+    if not (reply := row.first(REPLIES, blank_last=False)):
         if source in CONVERSATIONS:
             return layout, Example(prompt, [[]], whole=True)
         return layout, Example(prompt, prefill=source == "prompt" and opens_reply(prompt, []))

@@ -41,7 +41,7 @@ def read_parquet(file: IO[bytes], path: Path) -> Iterator[dict[str, Any]]:
 def _batch_sizes(file: IO[bytes], metadata: Any, path: Path) -> Iterator[tuple[int, int]]:
     """Each row group's number, and how many of its rows to unpack at once."""
     texts = [at for at in range(metadata.num_columns) if metadata.schema.column(at).physical_type == "BYTE_ARRAY"]
-    packed = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=texts)
+    packed = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=texts, arrow_extensions_enabled=False)
     allowed, total = max(MAX_EXPANSION * path.stat().st_size, _ANY_FILE_MAY_HOLD), 0
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)

@@ -1,0 +1,89 @@
+"""Rows that are tokenised already."""
+
+import json
+
+import numpy as np
+import pytest
+
+from coach import CoachError
+from coach.data import Continuation, Group
+from coach.data.id_prompts import ids_of
+from coach.data.id_rows import groups_of_ids, is_id_pair, unread_beside_ids
+from coach.data.records import Dropped
+
+IDS = [1, 2, 3, 4]
+
+
+def group(prefix, *sides):
+    return Group(tuple(prefix), tuple(Continuation(tuple(ids), tuple(weights)) for ids, weights in sides))
+
+
+def forms(row):
+    """As a list, as a table's cell, and as an array."""
+    return [{name: convert(cell) for name, cell in row.items()} for convert in (list, json.dumps, np.array)]
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({}, [group([1], ([2, 3, 4], [1, 1, 1]))]),
+        ({"labels": [-100, 2, -100, 4]}, [group([1], ([2, 3, 4], [1, 0, 1]))]),
+        ({"completion_mask": [0, 0, 1, 1]}, [group([1, 2], ([3, 4], [1, 1]))]),
+        ({"completion_mask": [0, 0, 1, 1], "assistant_masks": [0, 1, 0, 1]}, [group([1, 2, 3], ([4], [1]))]),
+        ({"labels": [-100, -100, 3, 4], "assistant_masks": [0, 0, 0, 1]}, [group([1, 2], ([3, 4], [1, 1]))]),
+        ({"labels": IDS, "attention_mask": [0, 1, 1, 0]}, [group([2], ([3], [1]))]),
+        ({"seq_lengths": [2, 2]}, [group([1], ([2], [1])), group([3], ([4], [1]))]),
+    ],
+)
+def test_supervised_ids(more, expected):
+    for row in forms({"input_ids": IDS} | more):
+        assert groups_of_ids(row, pairs=False) == expected
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt_ids": [1, 2], "chosen_ids": [3, 4], "rejected_ids": [5]},
+        {"prompt_input_ids": [1, 2], "chosen_input_ids": [3, 4], "rejected_input_ids": [5]},
+        {"chosen_ids": IDS, "rejected_ids": [1, 2, 5]},
+        {"input_ids_chosen": IDS, "input_ids_rejected": [1, 2, 5, 0], "attention_mask_rejected": [1, 1, 1, 0]},
+        {"chosen_input_ids": IDS, "chosen_loss_mask": [0, 0, 1, 1]}
+        | {"rejected_input_ids": [1, 2, 5], "rejected_loss_mask": [0, 0, 1]},
+    ],
+)
+def test_pairs_of_ids(row):
+    for form in forms(row):
+        assert is_id_pair(form)
+        assert groups_of_ids(form, pairs=True) == [group([1, 2], ([3, 4], [1, 1]), ([5], [1]))]
+        assert groups_of_ids(form, pairs=False) == [group([1, 2], ([3, 4], [1, 1]))]
+        assert unread_beside_ids(form | {"margin": 0.5, "note": None}, pairs=True) == ("margin",)
+
+
+def test_other_rows_are_left_to_the_layouts():
+    for row in ("a", {"text": "a"}, {"text": "a", "input_ids": ""}, {"text": "a", "input_ids": None}):
+        assert groups_of_ids(row, pairs=False) is None
+    assert groups_of_ids({"input_ids": IDS, "chosen": "a", "rejected": "b"}, pairs=True) is None
+
+
+def test_a_prompt_of_ids_in_a_cell():
+    assert ids_of("[0, 5, 6]", "[0, 1, 1]") == (5, 6)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"input_ids": [1, 2.5]}, "input_ids must be a list of whole numbers"),
+        ({"input_ids": IDS, "labels": [2, 3, 4, -100]}, "labels has 2 at position 0, where input_ids has 1.*shift"),
+        ({"input_ids": IDS, "completion_mask": [1]}, "completion_mask has 1 entries for 4 ids"),
+        ({"input_ids": IDS, "seq_lengths": [3]}, "seq_lengths must be the lengths"),
+        ({"chosen_ids": [1, 2], "rejected_ids": [3, 4]}, "start with different ids"),
+    ],
+)
+def test_ids_that_do_not_fit_together_are_refused(row, message):
+    with pytest.raises(CoachError, match=message):
+        groups_of_ids(row, pairs=False)
+
+
+def test_one_id_teaches_nothing():
+    with pytest.raises(Dropped, match="no trained token"):
+        groups_of_ids({"input_ids": [1]}, pairs=False)
