@@ -91,7 +91,7 @@ class Learner:
 
     @property
     def _limit(self) -> int | None:
-        return families.position_limit(loading.load_config(self.config.pretrain))
+        return families.position_limit(loading.load_config(self.config.pretrain, **self.config.source_options()))
 
     def _options(self, kind: Any, output: Path, **own: Any) -> dict[str, Any]:
         config = self.config.part(kind, output=str(output), max_rows=None, eval_ratio=None, **own)

@@ -52,10 +52,11 @@ def _summary(rows: Rows[Any], tokenizer: Any, settings: DataCommand) -> list[str
         default = "the model's" if tokenizer.chat_template else "simple, since the model has none"
         lines.append(f"Template:   {_shortened(settings.chat_template or default)}")
     lines += [
-        f"Rows:       {report}",
+        f"Rows:       {report.summary}",
         f"Tokens:     {tokens.sum():,}" + (f", of which {trained.sum():,} are trained on" if trained.any() else ""),
         f"Lengths:    shortest {low:,}, median {median:,}, 95th percentile {high:,}, longest {most:,}",
     ]
+    lines += [f"{heading + ':':11} {text}" for heading, text in report.remarks]
     return lines + [
         f"Dropped:    {count:,}, {reason}; the first is {report.first_dropped[reason]}"
         for reason, count in report.dropped.items()
@@ -78,7 +79,8 @@ def _examples(rows: Sequence[Group | Prompt], tokenizer: Any) -> Iterator[str]:
             yield _shortened(tokenizer.decode(row.ids))
             continue
         yield f"\n--- Row {number} (trained tokens in [[ ]])"
-        prefix, sides = _shortened(tokenizer.decode(row.prefix)), [_marked(one, tokenizer) for one in row.continuations]
+        prefix = _shortened(tokenizer.decode(row.prefix))
+        sides = ["\n--- and\n".join(_marked(one, tokenizer) for one in side) for side in row.completions]
         yield prefix + sides[0] if len(sides) == 1 else f"{prefix}\n--- chosen\n{sides[0]}\n--- rejected\n{sides[1]}"
 
 

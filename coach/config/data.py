@@ -12,7 +12,8 @@ class DataConfig(Config):
     """Reading and tokenising."""
 
     max_length: int | None = None
-    """The most tokens in a row, prompt included. A longer row loses its end. By default, what the model allows."""
+    """The most tokens in a row, prompt included. A longer row loses its oldest context, or its end where that is no
+    help. By default, what the model allows."""
 
     max_prompt_length: int | None = None
     """The most tokens in a prompt. A longer one loses its beginning."""
@@ -40,7 +41,7 @@ class DataConfig(Config):
     """Read only the first so many rows of each source."""
 
     eval_ratio: float | None = None
-    """The share of the rows to hold out for evaluation, if there is no eval_data."""
+    """The share of the rows to hold out for evaluation, if there is no eval_data. A prompt's rows stay together."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,40 +1,32 @@
-"""Where prepared rows are kept: in memory, or memory-mapped from a cache that many processes share."""
+"""The folder of prepared rows that many processes share: who builds an entry, and which entries stay."""
 
+import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
-from array import array
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from coach.data.report import Report
-from coach.data.rows import Part, digest, from_json, to_json
+from coach.data.rows import Part
 from coach.errors import CoachError
 
-# Yields each item with the number of the row that it came from, and counts into the report as it goes.
-Producer = Callable[[Report], Iterable[tuple[int, Any]]]
+_DEFAULT_GIB = 20
+_ENTRY = re.compile(r"[0-9a-f]{32}(\.partial)?")
 
 
-def in_memory(produce: Producer) -> Part[Any]:
-    """Keep the items as they are."""
-    report = Report()
-    produced = list(produce(report))
-    digests = np.array([digest(to_json(item).encode()) for _, item in produced], np.uint64)
-    return Part([item for _, item in produced], digests, np.array([row for row, _ in produced], np.int64), report)
-
-
-def cached(identity: Any, produce: Producer) -> Part[Any]:
-    """The rows that `identity` names, which one process builds while the others wait."""
+def cached(identity: Any, write: Callable[[Path], None]) -> Part[Any]:
+    """The rows that `identity` names. One process has them written into a new folder while the others wait."""
     from filelock import FileLock
 
     root = Path(os.environ.get("COACH_CACHE") or "~/.cache/coach").expanduser() / "data"
     key = hashlib.sha256(json.dumps([_code_version(), identity], sort_keys=True, default=str).encode()).hexdigest()[:32]
-    folder, partial = root / key, root / f"{key}.partial"
+    folder, partial, limit = root / key, root / f"{key}.partial", _size_limit()
     if part := _open(folder):
         return part
     try:
@@ -46,13 +38,18 @@ def cached(identity: Any, produce: Producer) -> Part[Any]:
             try:
                 for stale in (folder, partial):
                     shutil.rmtree(stale, ignore_errors=True)
-                _write(partial, produce)
-                partial.rename(folder)
+                partial.mkdir()
+                write(partial)
+                for path in partial.iterdir():
+                    with path.open("r+b") as written:
+                        os.fsync(written.fileno())
+                part = _map(partial.rename(folder))
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-        return _map(folder)
     except OSError as error:
         raise CoachError(f"cannot write the data cache in {root}: {error}. Set COACH_CACHE to another folder") from None
+    _prune(root, limit)
+    return part
 
 
 def file_digest(path: Path) -> str:
@@ -64,45 +61,58 @@ def file_digest(path: Path) -> str:
         raise CoachError(f"{path}: cannot read the file: {error}") from None
 
 
-class _Lines(Sequence[Any]):
-    def __init__(self, text: np.ndarray, ends: np.ndarray) -> None:
-        self._text, self._ends = text, ends
-
-    def __len__(self) -> int:
-        return len(self._ends)
-
-    def __getitem__(self, index: Any) -> Any:
-        return from_json(self._text[self._ends[index - 1] if index else 0 : self._ends[index]].tobytes())
-
-
-def _write(folder: Path, produce: Producer) -> None:
-    folder.mkdir()
-    report, index, end = Report(), array("Q"), 0
-    with (folder / "rows.jsonl").open("wb") as file:
-        for origin, item in produce(report):
-            line = to_json(item).encode()
-            end += file.write(line + b"\n")
-            index.extend((end, digest(line), origin))
-    np.save(folder / "index.npy", np.frombuffer(index, np.uint64).reshape(-1, 3))
-    (folder / "report.json").write_text(json.dumps(vars(report)))
-    for path in folder.iterdir():
-        with path.open("r+b") as written:
-            os.fsync(written.fileno())
-
-
 def _map(folder: Path) -> Part[Any]:
-    report = Report.from_json(json.loads((folder / "report.json").read_text()))
-    ends, digests, origins = np.asarray(np.load(folder / "index.npy", mmap_mode="r")).T
-    text = np.asarray(np.memmap(folder / "rows.jsonl", np.uint8, mode="r", shape=(int(ends[-1]),)))
-    return Part(_Lines(text, ends), digests, origins, report)
+    """The entry, which holds a shared lock on its report for as long as it lives, so that it is not pruned."""
+    from coach.data import arrow
+
+    report = (folder / arrow.REPORT).open("rb")
+    try:
+        with suppress(OSError):  # where nothing can be locked, nothing is pruned either
+            fcntl.flock(report, fcntl.LOCK_SH)
+        part = arrow.read(folder)
+    except BaseException:
+        report.close()
+        raise
+    weakref.finalize(part, report.close)
+    with suppress(OSError):  # the cache may be read-only
+        os.utime(folder)
+    return part
 
 
 def _open(folder: Path) -> Part[Any] | None:
     """None if the entry is absent, or has lost a file or the end of one."""
     try:
         return _map(folder)
-    except (OSError, ValueError, EOFError):
+    except (OSError, ValueError):
         return None
+
+
+def _size_limit() -> float:
+    given = os.environ.get("COACH_CACHE_GIB") or str(_DEFAULT_GIB)
+    if not re.fullmatch(r"\d+(\.\d+)?", given):
+        raise CoachError(f"COACH_CACHE_GIB must be the size of the data cache in GiB, such as 20, not {given!r}")
+    return float(given) * 2**30
+
+
+def _prune(root: Path, limit: float) -> None:
+    """Remove the entries that were used longest ago, until the rest fit. One in use or being built stays."""
+    from filelock import FileLock
+
+    entries = []
+    for folder in root.iterdir():
+        with suppress(OSError):  # another process may be pruning too
+            if _ENTRY.fullmatch(folder.name):
+                entries.append((folder.stat().st_mtime, sum(path.stat().st_size for path in folder.iterdir()), folder))
+    total = sum(size for _, size, _ in entries)
+    for _, size, folder in sorted(entries):
+        if total <= limit and not folder.suffix:
+            continue
+        lock = folder.with_suffix(".lock")
+        with suppress(OSError), FileLock(lock, timeout=0), ExitStack() as held:
+            for report in folder.glob("report.json"):
+                fcntl.flock(held.enter_context(report.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+            total -= size
 
 
 @cache

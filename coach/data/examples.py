@@ -1,8 +1,8 @@
 """Examples to the tokens that are trained on."""
 
-from bisect import bisect_left, bisect_right
+import json
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from coach.config.data import DataConfig
@@ -10,65 +10,82 @@ from coach.data.groups import Continuation, Group
 from coach.data.messages import to_content
 from coach.data.pairs import shared_length
 from coach.data.records import Content, Dropped, Example, Message, Span
+from coach.data.responses import ResponseParser
 from coach.data.templates import Template
 from coach.data.tokens import Tokens
-from coach.data.turns import Turns, Weighted
+from coach.data.turns import Turns, Weighted, completed
 from coach.errors import CoachError
 
 
 class ExampleEncoder:
-    """Tokenises the examples that layouts give."""
+    """Tokenises the examples that layouts give. What a user should know about one is added to `notes`."""
 
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._config = tokenizer, config
         self.tokens = Tokens(tokenizer)
         self.template = Template(tokenizer, self.tokens, config)
+        self._turns_with = lru_cache(16)(self._new_turns)
 
-    def encode_prompt(self, example: Example) -> tuple[int, ...]:
+    def encode_prompt(self, example: Example, notes: set[str]) -> tuple[int, ...]:
         """The ids after which a model writes its response."""
-        prompt = example.prompt
-        if not isinstance(prompt, str):
-            if not prompt or prompt[-1]["role"] == "assistant":
-                raise CoachError("a conversation that is a prompt must end with a turn that the assistant can answer")
-            prompt = self.template.render(*self.template.prepare(prompt, example.tools), opening=True)
-        if not (ids := self.tokens.start(self.tokens.encode(prompt).ids)):
+        if isinstance(prompt := example.prompt, str):
+            ids = self.tokens.encode(prompt).ids
+        elif not prompt or (prompt[-1]["role"] == "assistant" and not example.prefill):
+            raise CoachError("a conversation that is a prompt must end with a turn that the assistant can answer")
+        else:
+            turns = self.turns_of(example.template_kwargs)
+            ids = turns.ids(turns.prompt(prompt, example.tools, notes, prefill=example.prefill))
+        if not (ids := self.tokens.start(ids)):
             raise CoachError("the prompt is empty, and the tokenizer has no BOS to start from")
         return tuple(ids)
 
-    def encode_supervised(self, example: Example) -> list[Group]:
-        """The first completion as groups of one. A template that rewrites earlier turns makes several."""
+    def encode_supervised(self, example: Example, notes: set[str], limit: int | None = None) -> list[Group]:
+        """The first completion as groups of one. A template that rewrites earlier turns makes several.
+
+        The turns of a conversation that lie past `limit` tokens may be left out.
+        """
         prompt, completion = example.prompt, to_content(example.completions[0], "the reply")
         if isinstance(prompt, str) and isinstance(completion, str):
             if example.whole:
                 prompt, completion = "", prompt + completion
             if not completion.strip():
                 raise Dropped("no text to train on")
-            return [self.encode_group(Example(prompt, [completion], spans=example.spans))]
+            return [self._join([self._plain(prompt, [completion], example.spans)])]
         before, after = _as_messages(prompt, "user"), _as_messages(completion, "assistant")
-        if example.whole:
+        if example.whole and not example.prefill:
             before, after = [], before + after
         if not any(turn["role"] == "assistant" and _says_something(turn) for turn in after):
             raise Dropped("no text to train on")
-        return [self._join([sequence]) for sequence in self._conversation(before, after, example)]
+        return [self._join([[sequence]]) for sequence in self._conversation(before, after, example, notes, limit)]
 
-    def encode_group(self, example: Example) -> Group:
+    def encode_group(self, example: Example, notes: set[str]) -> Group:
         """All the completions of an example as one group."""
         prompt = example.prompt
         completions = [to_content(completion, "a completion") for completion in example.completions]
         texts = [completion for completion in completions if isinstance(completion, str)]
         if isinstance(prompt, str) and len(texts) == len(completions):
-            return self._join(self._plain(prompt, texts, example.spans))
-        sides = []
-        for completion in completions:
-            side = self._conversation(_as_messages(prompt, "user"), _as_messages(completion, "assistant"), example)
-            if len(side) > 1:
-                raise Dropped("a side has several turns, and the chat template rewrites the earlier ones")
-            sides += side
-        return self._join(sides)
+            return self._join([[sequence] for sequence in self._plain(prompt, texts, example.spans)])
+        before = _as_messages(prompt, "user")
+        return self._join(
+            [self._conversation(before, _as_messages(c, "assistant"), example, notes) for c in completions]
+        )
 
-    def _conversation(self, before: list[Message], after: list[Message], example: Example) -> list[Weighted]:
-        messages, tools = self.template.prepare(before + after, example.tools)
-        sequences = self.turns.encode(messages, tools, skip=sum(turn["role"] == "assistant" for turn in before))
+    def turns_of(self, variables: dict[str, Any]) -> Turns:
+        """Tokenises conversations whose row has these variables for the template."""
+        return self._turns_with(json.dumps(variables, default=str)) if variables else self.turns
+
+    def _new_turns(self, variables: str) -> Turns:
+        return Turns(Template(self.tokenizer, self.tokens, self._config, json.loads(variables)), self.eos)
+
+    def _conversation(
+        self, before: list[Message], after: list[Message], example: Example, notes: set[str], limit: int | None = None
+    ) -> list[Weighted]:
+        turns, sequences = self.turns_of(example.template_kwargs), []
+        if example.prefill and after and after[0]["role"] == "assistant":
+            sequences.append(turns.continued(before, after[0], example.tools, notes))
+            before, after = [*before[:-1], completed(before[-1], after[0])], after[1:]
+        if after:
+            sequences += turns.encode(as_context(before) + after, example.tools, notes, limit)
         if not sequences:
             raise Dropped("no assistant turn to train on")
         return sequences
@@ -81,17 +98,19 @@ class ExampleEncoder:
         shared = shared_length(self.tokens.start(self.tokens.encode(prompt).ids), *wholes)
         sequences = [Weighted(ids, [0.0] * shared + [1.0] * (len(ids) - shared)) for ids in wholes]
         for sequence, encoding, marked in zip(sequences, encodings, spans, strict=False):
-            _weigh(sequence, encoding.offsets, marked, len(prompt))
+            sequence.weigh(encoding.offsets, marked, len(prompt))
         return sequences
 
-    def _join(self, sequences: list[Weighted]) -> Group:
+    def _join(self, completions: list[list[Weighted]]) -> Group:
         """The sequences as one group. Its prefix is what they all start with, up to the first trained token."""
+        sequences = [sequence for completion in completions for sequence in completion]
         untrained = min(next((at for at, weight in enumerate(one.weights) if weight), 0) for one in sequences)
         shared = shared_length(*(one.ids[:-1] for one in sequences))
         # Nothing predicts the first token of a text, so it is the prefix where there is no other.
         cut = min(shared, max(untrained, 1))
         prefix = tuple(sequences[0].ids[:cut]) or self.tokens.encode(str(self.tokenizer.bos_token or self.eos)).ids
-        return Group(tuple(prefix), tuple(Continuation(tuple(s.ids[cut:]), tuple(s.weights[cut:])) for s in sequences))
+        rests = [[Continuation(tuple(s.ids[cut:]), tuple(s.weights[cut:])) for s in one] for one in completions]
+        return Group.of(tuple(prefix), rests)
 
     @cached_property
     def eos(self) -> str:
@@ -103,16 +122,17 @@ class ExampleEncoder:
     @cached_property
     def turns(self) -> Turns:
         """Tokenises the turns of a conversation."""
-        return Turns(self.template, self.tokens, self.eos)
+        return Turns(self.template, self.eos)
+
+    @cached_property
+    def parser(self) -> ResponseParser:
+        """Reads what a model wrote."""
+        return ResponseParser(self.turns)
 
 
-def _weigh(sequence: Weighted, offsets: list[tuple[int, int]], spans: Sequence[Span], shift: int) -> None:
-    """Give each span's weight to the tokens that overlap it. The spans count from `shift`, and a BOS has no offset."""
-    bos = len(sequence.ids) - len(offsets)
-    for span in spans:
-        first = bisect_right(offsets, shift + span.start, key=lambda offset: offset[1])
-        for token in range(first, bisect_left(offsets, shift + span.end, key=lambda offset: offset[0])):
-            sequence.weights[bos + token] = span.weight
+def as_context(messages: list[Message]) -> list[Message]:
+    """`messages` with no turn to train on."""
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
 def _as_messages(content: Content, role: str) -> list[Message]:

@@ -1,19 +1,22 @@
 """From data to rows for training and rows for evaluation: find the sources, prepare each, and mix them."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from coach.config.data import DataConfig
 from coach.data import summaries
-from coach.data.cache import cached, in_memory
+from coach.data.cache import cached
 from coach.data.group_preparer import GroupPreparer
 from coach.data.groups import Group
+from coach.data.id_rows import groups_of_ids, is_id_pair
 from coach.data.inputs import Input, inputs_of
 from coach.data.layouts import Layouts
-from coach.data.mixing import mix
+from coach.data.mixing import apart_from, mix
 from coach.data.preparing import Kind, Preparer
 from coach.data.prompt_preparer import PromptPreparer
-from coach.data.records import Dropped, naming
+from coach.data.records import Dropped, Record, naming
 from coach.data.report import Report
 from coach.data.rows import Part, Prompt, Rows
 from coach.errors import CoachError
@@ -45,6 +48,8 @@ def natural_kind(data: Any, config: DataConfig) -> Kind:
         if isinstance(value, Dropped):
             continue
         with naming(where):
+            if is_id_pair(value) or groups_of_ids(value, pairs=False):
+                return "pairs" if is_id_pair(value) else "supervised"
             example = layouts.read(value).example
         answered = not isinstance(example.prompt, str) and any(turn["role"] == "assistant" for turn in example.prompt)
         if not example.completions or (example.completions == [[]] and not answered):
@@ -66,6 +71,7 @@ def _load(data: Any, eval_data: Any, preparer: Preparer, seed: int) -> tuple[Row
     train, evaluation = _rows(data, train_inputs, preparer, seed, ratio)
     if eval_data is not None:
         evaluation, _ = _rows(eval_data, eval_inputs, preparer, seed, None)
+        train = apart_from(train, evaluation)
     if train_inputs:
         _refuse_idle_settings(preparer.config, train.report + evaluation.report if evaluation else train.report)
     return train, evaluation
@@ -89,14 +95,51 @@ def _rows(
 
 
 def _prepared(source: Input, preparer: Preparer) -> Part[Any]:
+    from tqdm import tqdm
+
+    config, report = preparer.config, Report()
+    records = _capped(source.records(config, preparer.layouts.is_column), config.max_rows, report)
     identity = source.identity() if preparer.cacheable else None
 
-    def produce(report: Report) -> Iterator[tuple[int, Any]]:
-        yield from preparer.prepare(source.records(preparer.config, preparer.layouts.is_column), source.name, report)
-        if identity and identity != source.identity():
-            raise CoachError(f"{source.name} changed while it was being read: start again once it is written")
+    def shown() -> Iterator[Record]:
+        yield from tqdm(records, f"Reading {source.name}", unit=" rows", delay=3, disable=None, leave=False)
 
-    return cached([identity, preparer.identity], produce) if identity else in_memory(produce)
+    def write(folder: Path) -> None:
+        from coach.data import arrow
+
+        counted = arrow.write(folder, shown(), preparer.prepare, report, source.name)
+        _refuse_empty(source.name, counted)
+        if identity != source.identity():
+            raise CoachError(f"{source.name} changed while it was being read: start again once it is written")
+        (folder / arrow.REPORT).write_text(json.dumps(vars(counted)))
+
+    if identity:
+        return cached([identity, preparer.identity], write)
+    part = Part.in_memory(preparer.prepare(shown(), report), report)
+    _refuse_empty(source.name, report)
+    return part
+
+
+def _capped(records: Iterable[Record], most: int | None, report: Report) -> Iterator[Record]:
+    rows = 0
+    for record in records:
+        if not isinstance(record.value, Dropped):
+            if rows == most:
+                report.capped = 1
+                return
+            rows += 1
+        report.read += 1
+        yield record
+
+
+def _refuse_empty(name: str, report: Report) -> None:
+    if report.kept:
+        return
+    if set(report.dropped) <= {"blank", "above the header"}:
+        raise CoachError(f"{name} is empty: it has no rows")
+    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in report.dropped.items())
+    advice = ". Raise max_length, or set max_prompt_length to cut long prompts" if " within " in reasons else ""
+    raise CoachError(f"{name}: every row was dropped ({reasons}){advice}")
 
 
 def _refuse_idle_settings(config: DataConfig, report: Report) -> None:

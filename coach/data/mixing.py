@@ -15,7 +15,7 @@ from coach.keys import permutation
 def mix(
     parts: Sequence[Part[T]], proportions: Sequence[Fraction], *, seed: int, eval_ratio: float | None
 ) -> tuple[Rows[T], Rows[T] | None]:
-    """Take the shares below 1, then hold rows out, and only then make copies, so that none is on both sides."""
+    """Take the shares below 1, then hold prompts out, and only then make copies, so that none is on both sides."""
     firsts = np.cumsum([0, *(int(part.origins[-1]) + 1 for part in parts)])
     origins = np.concatenate(
         [part.origins.astype(np.int64) + first for part, first in zip(parts, firsts, strict=False)]
@@ -24,7 +24,9 @@ def mix(
         _share(np.arange(firsts[number], firsts[number + 1]), min(proportion, Fraction(1)), seed, "share", number)
         for number, proportion in enumerate(proportions)
     ]
-    held = _hold_out(np.concatenate(taken), eval_ratio, seed)
+    rows = np.concatenate(taken)
+    prompts = np.concatenate([part.prompts for part in parts])[origins.searchsorted(rows)]
+    held = rows[:0] if eval_ratio is None else rows[_held_out(_same_prompts(prompts), eval_ratio, seed)]
     once = [rows[~np.isin(rows, held)] for rows in taken]
     picks = []
     for number, (rows, proportion) in enumerate(zip(once, proportions, strict=True)):
@@ -46,19 +48,52 @@ def mix(
     return Rows(parts, train, report), Rows(parts, evaluation, held_report) if len(held) else None
 
 
+def apart_from(train: Rows[T], evaluation: Rows[T]) -> Rows[T]:
+    """`train` without the rows whose prompt `evaluation` has, which stays whole so that its figures mean the same."""
+    prompts = _same_prompts(np.concatenate([train.prompts, evaluation.prompts]))
+    if not (shared := np.isin(prompts[: len(train)], prompts[len(train) :])).any():
+        return train
+    if shared.all():
+        raise CoachError(
+            "eval_data has every prompt of data, so nothing is held out and nothing is left to train on: give "
+            "eval_data other rows, or leave it out and set eval_ratio"
+        )
+    report = train.report + Report(kept=-int(shared.sum()))
+    report.drop(
+        "its prompt is in eval_data", f"row {int(shared.argmax()) + 1} of those that were kept", int(shared.sum())
+    )
+    return train.select(~shared, report)
+
+
+def _same_prompts(prompts: np.ndarray) -> np.ndarray:
+    """[rows] A number that rows with the same prompt share, from their `PromptKey`s.
+
+    Conversations that open alike have the same prompt. But an opening that most of them share is an instruction or a
+    greeting, and those that have it are told apart by all that they ask.
+    """
+    openings, counts = np.unique(np.unique(prompts, axis=0)[:, 0], return_counts=True)
+    common = openings[(counts > 1) & (2 * counts > counts.sum())]
+    return np.where(np.isin(prompts[:, 0], common), prompts[:, 1], prompts[:, 0])
+
+
+def _held_out(prompts: np.ndarray, ratio: float, seed: int) -> np.ndarray:
+    """[rows] Whether each is held out. Whole prompts are taken in a seeded order, for as long as they fit the share."""
+    _, firsts, of_row, sizes = np.unique(prompts, return_index=True, return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        raise CoachError(
+            "eval_ratio needs at least two rows with different prompts, one for each side, and the data has one prompt"
+        )
+    order = np.argsort(firsts)[permutation(len(sizes), seed, "held out")]
+    wanted = max(round(Fraction(ratio) * len(prompts)), sizes.min())
+    order = order[sizes[order] <= wanted]
+    return np.isin(of_row, order[np.cumsum(sizes[order]) <= wanted][: len(sizes) - 1])
+
+
 def _share(rows: np.ndarray, share: Fraction, *key: int | str) -> np.ndarray:
     """A seeded share of the rows. A share above 0 has at least one."""
     if share in (0, 1):
         return rows[: len(rows) * int(share)]
     return rows[permutation(len(rows), *key)[: max(round(share * len(rows)), 1)]]
-
-
-def _hold_out(rows: np.ndarray, ratio: float | None, seed: int) -> np.ndarray:
-    if ratio is None:
-        return rows[:0]
-    if len(rows) < 2:
-        raise CoachError("eval_ratio needs at least two rows, one for each side, and the data has one")
-    return _share(rows, Fraction(ratio), seed, "held out")[: len(rows) - 1]
 
 
 def _items(origins: np.ndarray, rows: np.ndarray) -> np.ndarray:

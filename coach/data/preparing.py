@@ -11,9 +11,9 @@ from coach.data import summaries
 from coach.data.examples import ExampleEncoder
 from coach.data.groups import Group
 from coach.data.layouts import Layouts, Reading
-from coach.data.records import Dropped, Record, check_size, naming
+from coach.data.records import Dropped, Example, Record, check_size
 from coach.data.report import Report
-from coach.data.rows import Prompt
+from coach.data.rows import Prepared, Prompt, PromptKey, digest
 from coach.data.tokens import is_tokenizer
 from coach.data.truncation import Lengths
 from coach.errors import CoachError
@@ -37,8 +37,8 @@ class Preparer:
         """Whether an item that is tokenised already is of this kind."""
         raise NotImplementedError
 
-    def _encoded(self, value: Any, report: Report) -> list[Any]:
-        """The items of one row, uncut. Raises `Dropped` if there are none."""
+    def _encoded(self, value: Any, report: Report, notes: set[str]) -> tuple[list[Any], Example | None]:
+        """The items of one row, uncut, and the example that they are of if the row has text. May raise `Dropped`."""
         raise NotImplementedError
 
     def _fitted(self, item: Any, report: Report) -> Any:
@@ -60,63 +60,58 @@ class Preparer:
         vocabulary = hashlib.sha256(self._encoder.tokens.backend.to_str().encode()).hexdigest()
         return [self.kind, self._lengths, settings | resolved, vocabulary, self._tokenizer.special_tokens_map]
 
-    def prepare(self, records: Iterable[Record], name: str, report: Report) -> Iterator[tuple[int, Any]]:
-        """Each item, with the number of the kept row that it came from."""
-        from tqdm import tqdm
-
+    def prepare(self, records: Iterable[Record], report: Report) -> Iterator[Prepared]:
+        """The items of each record."""
         self.layouts.mapped_seen.clear()
-        origin = 0
-        rows = tqdm(
-            self._capped(records, report), f"Preparing {name}", unit=" rows", delay=3, disable=None, leave=False
-        )
-        for where, value in rows:
-            with naming(where):
-                items = self._items(value, where, report)
-            yield from ((origin, item) for item in items)
-            origin += bool(items)
+        for where, value in records:
+            try:
+                items, prompt = self._items(value, where, report)
+            except Dropped as reason:
+                report.drop(str(reason), where)
+                continue
+            except CoachError as error:
+                raise CoachError(f"{where}: {error}") from error.__cause__
+            report.kept += len(items)
+            for number, item in enumerate(items):
+                yield Prepared(item, not number, prompt)
         report.mapped.update(self.layouts.mapped_seen)
-        if not origin:
-            raise CoachError(_nothing_left(name, report))
 
-    def _capped(self, records: Iterable[Record], report: Report) -> Iterator[Record]:
-        rows = 0
-        for record in records:
-            if not isinstance(record.value, Dropped):
-                if rows == self.config.max_rows:
-                    report.capped = 1
-                    return
-                rows += 1
-            report.read += 1
-            yield record
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker builds its own encoder."""
+        return {name: value for name, value in vars(self).items() if name != "_encoder"}
 
-    def _items(self, value: Any, where: str, report: Report) -> list[Any]:
-        try:
-            if isinstance(value, Dropped):
-                raise value
-            uncut = [self._ready(value, report)] if isinstance(value, Group | Prompt) else self._encoded(value, report)
-        except Dropped as reason:
-            report.drop(str(reason), where)
-            return []
+    def _items(self, value: Any, where: str, report: Report) -> tuple[list[Any], PromptKey]:
+        if isinstance(value, Dropped):
+            raise value
+        notes: set[str] = set()
+        if isinstance(value, Group | Prompt):
+            uncut, example = [self._ready(value, report)], None
+        else:
+            uncut, example = self._encoded(value, report, notes)
         report.added += len(uncut) - 1
+        if notes:
+            report.notes.update(notes)
         items = []
         for item in uncut:
             try:
                 items.append(self._fitted(item, report))
             except Dropped as reason:
                 report.drop(str(reason), where)
-        return items
+        return items, _key_of_text(example) if example else _key_of_ids(uncut[0])
 
     def _ready(self, item: Group | Prompt, report: Report) -> Group | Prompt:
         if not self.takes(item):
-            found = f"a group of {len(item.continuations)}" if isinstance(item, Group) else "a Prompt"
+            found = f"a group of {len(item.completions)}" if isinstance(item, Group) else "a Prompt"
             raise CoachError(f"{found} cannot be used as {self.kind} data: pass the text that it came from")
         report.layouts["groups" if isinstance(item, Group) else "prompts"] += 1
         return item
 
-    def _read(self, value: Any, report: Report) -> Reading:
+    def _check(self, value: Any) -> None:
         if isinstance(value, Mapping) and all(map(_is_blank, value.values())):
             raise Dropped("blank")
         check_size(value)
+
+    def _read(self, value: Any, report: Report) -> Reading:
         reading = self.layouts.read(value)
         report.layouts[reading.layout] += 1
         return reading
@@ -128,16 +123,31 @@ class Preparer:
     @cached_property
     def _bos(self) -> tuple[int, ...]:
         """What stays at the start of a prompt that is cut."""
-        return self._encoder.tokens.bos if is_tokenizer(self._tokenizer) and self.config.max_prompt_length else ()
+        return self._encoder.tokens.bos if is_tokenizer(self._tokenizer) else ()
+
+
+def _key_of_text(example: Example) -> PromptKey:
+    """A text that is trained on whole is its own prompt, and so are two that share none."""
+    prompt, sides = example.prompt, example.completions
+    if isinstance(prompt, str):
+        texts = [prompt if prompt.strip() else str(sides)]
+        return PromptKey(*[_hash(texts)] * 2)
+    if example.whole and sides and isinstance(sides[0], list):
+        prompt = prompt + [turn for turn in sides[0] if isinstance(turn, dict) and {"role", "content"} <= turn.keys()]
+    asked = [turn for turn in prompt if turn["role"] not in ("assistant", "tool")]
+    opening = next((turn for turn in asked if turn["role"] == "user"), None)
+    texts = [str(turn["content"]) for turn in asked] or [str(sides)]
+    return PromptKey(_hash([str(opening["content"])] if opening else texts), _hash(texts))
+
+
+def _key_of_ids(item: Group | Prompt) -> PromptKey:
+    ids = item.ids if isinstance(item, Prompt) else item.prefix if len(item.prefix) > 1 else item
+    return PromptKey(*[_hash([str(ids)])] * 2)
+
+
+def _hash(texts: list[str]) -> int:
+    return digest("\0".join(map(str.strip, texts)).encode(errors="replace"))
 
 
 def _is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell)
-
-
-def _nothing_left(name: str, report: Report) -> str:
-    if set(report.dropped) <= {"blank", "above the header"}:
-        return f"{name} is empty: it has no rows"
-    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in report.dropped.items())
-    advice = ". Raise max_length, or set max_prompt_length to cut long prompts" if " within " in reasons else ""
-    return f"{name}: every row was dropped ({reasons}){advice}"

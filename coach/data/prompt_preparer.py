@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from coach.config.data import DataConfig
+from coach.data.cells import refuse_media
 from coach.data.groups import Group
 from coach.data.id_prompts import ids_of, is_ids, through_callable
-from coach.data.messages import refuse_media
 from coach.data.preparing import Preparer
-from coach.data.records import Dropped
+from coach.data.records import Dropped, Example
 from coach.data.report import Report
 from coach.data.rows import Prompt
 from coach.errors import CoachError
@@ -30,20 +30,23 @@ class PromptPreparer(Preparer):
     def takes(self, item: Group | Prompt) -> bool:
         return isinstance(item, Prompt)
 
-    def _encoded(self, value: Any, report: Report) -> list[Prompt]:
+    def _encoded(self, value: Any, report: Report, notes: set[str]) -> tuple[list[Prompt], Example | None]:
         if is_ids(value):
             report.layouts["ids"] += 1
-            return [self._from_ids(value)]
+            return [self._from_ids(value)], None
+        self._check(value)
         reading = self._read(value, report)
         example = reading.example
+        for name in reading.unread:
+            (report.for_rewards if name in reading.columns else report.unread)[name] += 1
         report.conversations += not isinstance(example.prompt, str)
         if example.has_empty_prompt:
             raise Dropped("empty prompt")
         if self._plain_callable:
             ids = through_callable(self._tokenizer, example.prompt)
         else:
-            ids = self._encoder.encode_prompt(example)
-        return [Prompt(ids, example.prompt, reading.columns)]
+            ids = self._encoder.encode_prompt(example, notes)
+        return [Prompt(ids, example.prompt, reading.columns)], example
 
     def _fitted(self, item: Prompt, report: Report) -> Prompt:
         return replace(item, ids=self._lengths.fit_prompt(item.ids, self._bos, report))

@@ -4,14 +4,14 @@ import datetime
 import decimal
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 import numpy as np
 
-from coach.data.groups import Continuation, Group
+from coach.data.groups import Group
 from coach.data.report import Report
 
 
@@ -29,7 +29,24 @@ class Prompt:
 T = TypeVar("T", Group, Prompt)
 
 
-@dataclass(frozen=True)
+class PromptKey(NamedTuple):
+    """Hashes by which rows with the same prompt are found."""
+
+    opening: int
+    """Of the first thing that the user says."""
+    asked: int
+    """Of all that the system and the user say."""
+
+
+class Prepared(NamedTuple):
+    """An item, whether it is the first of those from its row, and that row's prompt."""
+
+    item: Group | Prompt
+    starts_row: bool
+    prompt: PromptKey
+
+
+@dataclass(frozen=True, eq=False)
 class Part(Generic[T]):
     """The prepared rows of one source."""
 
@@ -39,6 +56,15 @@ class Part(Generic[T]):
     origins: np.ndarray
     """[items] Which of the source's rows each came from, counting from 0. A conversation may give several."""
     report: Report
+    prompts: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.uint64))
+    """[items, 2] The `PromptKey` of each."""
+
+    @classmethod
+    def in_memory(cls, prepared: Iterable[Prepared], report: Report) -> "Part[Any]":
+        """Keeps the items as they are."""
+        items, starts, prompts = [list(column) for column in zip(*prepared, strict=True)] or ([], [], [])
+        digests = np.array([digest(to_json(item).encode()) for item in items], np.uint64)
+        return cls(items, digests, np.cumsum(starts, dtype=np.int64) - 1, report, np.array(prompts, np.uint64))
 
 
 class Rows(Sequence[T]):
@@ -57,6 +83,21 @@ class Rows(Sequence[T]):
         digests = np.concatenate([part.digests for part in self._parts])
         return hashlib.blake2b(digests[self._picks].astype("<u8").tobytes(), digest_size=16).hexdigest()
 
+    @classmethod
+    def of(cls, items: Sequence[T], digests: Sequence[int], report: Report) -> "Rows[T]":
+        """Items that come from no source, each with a hash that also stands for its prompt."""
+        hashes, numbers = np.array(digests, np.uint64), np.arange(len(items))
+        return cls([Part(items, hashes, numbers, report, np.stack([hashes, hashes], axis=1))], numbers, report)
+
+    @property
+    def prompts(self) -> np.ndarray:
+        """[rows, 2] The `PromptKey` of each."""
+        return np.concatenate([part.prompts for part in self._parts])[self._picks]
+
+    def select(self, kept: np.ndarray, report: Report) -> "Rows[T]":
+        """The rows for which `kept` is true."""
+        return Rows(self._parts, self._picks[kept], report)
+
     def __len__(self) -> int:
         return len(self._picks)
 
@@ -72,26 +113,23 @@ class Rows(Sequence[T]):
         return self._parts[part].items[int(pick - self._starts[part])]
 
     def __repr__(self) -> str:
-        return f"<Rows: {self.report}>"
+        return f"<Rows: {self.report.summary}>"
 
 
 def to_json(item: Group | Prompt) -> str:
-    """One line of the cache, and of `coach data --json`."""
+    """One line of `coach data --json`. Its hash is in the fingerprints that runs have stored, so it must not change."""
     if isinstance(item, Prompt):
         return _ENCODER.encode(
             {"prefix": item.ids, "continuations": [], "content": item.content, "columns": item.columns}
         )
     continuations = [{"ids": one.ids, "weights": list(map(float, one.weights))} for one in item.continuations]
-    return _ENCODER.encode({"prefix": item.prefix, "continuations": continuations})
+    sizes = {"sizes": item.sizes} if item.sizes else {}
+    return _ENCODER.encode({"prefix": item.prefix, "continuations": continuations} | sizes)
 
 
-def from_json(line: bytes) -> Any:
-    """The group or the prompt that `to_json` wrote."""
-    row = json.loads(line)
-    if not row["continuations"]:
-        return Prompt(tuple(row["prefix"]), row["content"], row["columns"])
-    continuations = tuple(Continuation(tuple(one["ids"]), tuple(one["weights"])) for one in row["continuations"])
-    return Group(tuple(row["prefix"]), continuations)
+def values_json(prompt: Prompt) -> str:
+    """A prompt's content and columns."""
+    return _ENCODER.encode([prompt.content, prompt.columns])
 
 
 def digest(line: bytes) -> int:

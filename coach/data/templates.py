@@ -1,14 +1,13 @@
-"""A chat template, and what trial conversations show about it."""
+"""A chat template: rendering conversations with it, its control tokens, and the form in which it is exported."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from coach.config.data import DataConfig
-from coach.data import tools as as_text
-from coach.data.messages import split_thought
 from coach.data.records import Message
 from coach.data.tokens import Escaper, Tokens
 from coach.errors import CoachError
@@ -31,10 +30,15 @@ _FOLD_SYSTEM = (
     "{%- set messages = [{'role': 'user', 'content': folded_turn}] + messages[2:] %}"
 )
 
-_RESERVED = {"messages", "conversation", "tools", "add_generation_prompt", "tokenize", "chat_template"}
-_PROBE = "Zq7probe"
-_USER: Message = {"role": "user", "content": "Hello"}
-_REPLY: Message = {"role": "assistant", "content": "Hi"}
+_RESERVED = {
+    *("messages", "conversation", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "tokenize"),
+}
+
+PROBE = "Zq7probe"
+"""A text that no template writes by itself. Where it turns up shows what the template does."""
+USER: Message = {"role": "user", "content": "Zq7user"}
+REPLY: Message = {"role": "assistant", "content": PROBE}
 
 Tools = Sequence[dict[str, Any]]
 
@@ -58,87 +62,48 @@ def choose_template(tokenizer: Any, choice: str | None) -> str | dict[str, str]:
 
 
 class Template:
-    """Renders conversations, making up for what the template would refuse or drop."""
+    """Renders conversations. `variables` are a row's own, and override those of the settings."""
 
-    def __init__(self, tokenizer: Any, tokens: Tokens, config: DataConfig) -> None:
-        if reserved := sorted(_RESERVED & set(config.chat_template_kwargs)):
+    def __init__(
+        self, tokenizer: Any, tokens: Tokens, config: DataConfig, variables: Mapping[str, Any] | None = None
+    ) -> None:
+        self._tokenizer, self.tokens, self.system_prompt = tokenizer, tokens, config.system_prompt
+        self._variables = {**config.chat_template_kwargs, **(variables or {})}
+        if reserved := sorted(_RESERVED & set(self._variables)):
             raise CoachError(f"chat_template_kwargs cannot set {reserved[0]}, which comes from the rows")
-        self._tokenizer, self._tokens = tokenizer, tokens
-        self._variables, self._system = config.chat_template_kwargs, config.system_prompt
         self.source = choose_template(tokenizer, config.chat_template)
 
-    def render(self, messages: Sequence[Message], tools: Tools = (), *, opening: bool = False) -> str:
-        """The text of prepared messages. With `opening`, it ends where the assistant's next turn begins."""
-        source = self.source
-        if isinstance(source, dict):
-            source = source.get("tool_use" if tools and "tool_use" in source else "default", "")
-        if not source:
-            raise CoachError("the model has several chat templates and no default: give one as chat_template")
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        """How the model's makers say that its responses are parsed. It belongs to the model's own chat template."""
+        own = self.source == self._tokenizer.chat_template
+        return getattr(self._tokenizer, "response_template", None) if own else None
+
+    def render(
+        self, messages: Sequence[Message], tools: Tools = (), *, opening: bool = False, prefill: bool = False
+    ) -> str:
+        """The text of `messages`: with `opening` up to the assistant's turn, with `prefill` to within the last."""
+        if self._takes_parts:
+            messages = [_in_parts(message) for message in messages]
+        messages = [message if len(message) == 2 else self._as_read(message) for message in messages]
+        return self._apply(messages, tools, add_generation_prompt=opening, continue_final_message=prefill)
+
+    def writes(self, messages: list[Message], tools: Tools = (), *, opening: bool = True) -> bool:
+        """Whether the template takes this conversation, and leaves out none of the numbered or plain `PROBE`s in it."""
         try:
-            return self._tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
-                chat_template=source,
-                add_generation_prompt=opening,
-                tokenize=False,
-                **self._variables,
-            )
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise CoachError(f"the chat template fails: {error}") from error
-
-    def prepare(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """Messages and tools that the template writes in full, with typed control tokens marked as text."""
-        if not self._writes_contents:
-            raise CoachError("the chat template leaves out the text of messages: give another as chat_template")
-        if any(map(_opens_with_thought, messages)) and self._writes_reasoning:
-            messages = [_thought_apart(turn) if _opens_with_thought(turn) else turn for turn in messages]
-        if self._system and not (messages and messages[0]["role"] == "system"):
-            messages = [{"role": "system", "content": self._system}, *messages]
-        if tools and not self._writes_tools:
-            messages, tools = as_text.describe(messages, tools), ()
-        most_calls = max((len(message.get("tool_calls", ())) for message in messages), default=0)
-        if most_calls or any(message["role"] == "tool" for message in messages):
-            native = self._writes_parallel_calls if most_calls > 1 else self._writes_calls
-            messages = as_text.with_ids(messages) if native else as_text.spell_out(messages)
-        if any(message["role"] == "system" for message in messages) and not self._writes_system:
-            messages = as_text.fold_system(messages)
-        escaped = [(self.escape_reply if turn["role"] == "assistant" else self._escape)(turn) for turn in messages]
-        return escaped, self._escape(tools)
-
-    @cached_property
-    def end_of_turn(self) -> str | None:
-        """The first control token after a reply, if the template writes one."""
-        tail = self.render([_USER, _REPLY | {"content": _PROBE}]).partition(_PROBE)[2]
-        return min(
-            (token for token in self.control if token in tail), key=lambda t: (tail.index(t), -len(t)), default=None
-        )
+            text = self.render(messages, tools, opening=opening)
+        except CoachError:
+            return False
+        return all(probe in text for probe in re.findall(rf"{PROBE}\d*", json.dumps([messages, tools])))
 
     @cached_property
     def control(self) -> set[str]:
         """The tokens that no reply may contain: the special ones, and added ones that mark the turns."""
-        return (self._tokens.special | self._added_in(self.render([_USER, _REPLY, _USER]))) - {"<think>", "</think>"}
+        return (self.tokens.special | self.added_in(self.render([USER, REPLY, USER]))) - {"<think>", "</think>"}
 
-    def exported(self) -> str | dict[str, str]:
-        """A template that gives, with no further arguments, what this one gave in training."""
-        # `{%- … %}` writes nothing, so the settings become defaults that a caller can still override.
-        lines = [
-            f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
-            for name, value in self._variables.items()
-        ]
-        if self._system:
-            lines.append(_ADD_SYSTEM.replace("TEXT", _literal(self._system)))
-            lines.append("" if self._writes_system else _FOLD_SYSTEM)
-        bos = "".join(map(self._tokens.backend.id_to_token, self._tokens.bos))
-        if not self.render([_USER]).startswith(bos):
-            lines.append(f"{{{{- {_literal(bos)} }}}}")
-        preamble = "".join(lines) + "{#- The settings of training end here. +#}" if lines else ""
-        if isinstance(self.source, dict):
-            return {name: preamble + source for name, source in self.source.items()}
-        return preamble + self.source
-
-    def _added_in(self, text: str) -> set[str]:
+    def added_in(self, text: str) -> set[str]:
         """Some vocabularies also have words and runs of spaces as added tokens, which control nothing."""
-        marks = (token for token in self._tokens.added if len(token.strip()) > 1 and not token.strip().isalnum())
+        marks = (token for token in self.tokens.added if len(token.strip()) > 1 and not token.strip().isalnum())
         return {token for token in marks if token in text}
 
     @cached_property
@@ -147,65 +112,104 @@ class Template:
         return Escaper(self.control)
 
     @cached_property
-    def _escape(self) -> Escaper:
+    def escape(self) -> Escaper:
         """Tags such as `<think>` and `<tool_call>` are the assistant's to write, and text from anyone else."""
-        return Escaper(self.control | self._tokens.special | self._added_in(str(self.source)))
+        return Escaper(self.control | self.tokens.special | self.added_in(str(self.source)))
 
-    @cached_property
-    def _writes_contents(self) -> bool:
-        """Templates for images look for a list of parts, and pass over a text in silence."""
-        text = self.render([_USER | {"content": f"{_PROBE}0"}, _REPLY | {"content": f"{_PROBE}1"}])
-        return f"{_PROBE}0" in text and f"{_PROBE}1" in text
+    def exported(self) -> str | dict[str, str]:
+        """A template that gives, with no further arguments, what this one gave in training."""
+        # `{%- … %}` writes nothing, so the settings become defaults that a caller can still override.
+        lines = [
+            f"{{%- if {name} is not defined %}}{{%- set {name} = {_literal(value)} %}}{{%- endif %}}"
+            for name, value in self._variables.items()
+        ]
+        if self.system_prompt:
+            lines.append(_ADD_SYSTEM.replace("TEXT", _literal(self.system_prompt)))
+            lines.append("" if self.writes([{"role": "system", "content": PROBE}, USER]) else _FOLD_SYSTEM)
+        bos = "".join(map(self.tokens.backend.id_to_token, self.tokens.bos))
+        if not self.render([USER]).startswith(bos):
+            lines.append(f"{{{{- {_literal(bos)} }}}}")
+        preamble = "".join(lines) + "{#- The settings of training end here. +#}" if lines else ""
+        if isinstance(self.source, dict):
+            return {name: preamble + source for name, source in self.source.items()}
+        return preamble + self.source
 
-    @cached_property
-    def _writes_reasoning(self) -> bool:
-        """Such a template may put a thought of its own before one that is left in the content."""
-        return _PROBE in self.render([_USER, _REPLY | {"reasoning_content": _PROBE}])
-
-    @cached_property
-    def _writes_system(self) -> bool:
-        return self._writes(1, [{"role": "system", "content": f"{_PROBE}0"}, _USER])
-
-    @cached_property
-    def _writes_tools(self) -> bool:
-        return self._writes(1, [_USER], [_trial_tool(f"{_PROBE}0")])
-
-    @cached_property
-    def _writes_calls(self) -> bool:
-        return self._writes(2, _trial_calls(1), [_trial_tool("add")])
-
-    @cached_property
-    def _writes_parallel_calls(self) -> bool:
-        return self._writes(4, _trial_calls(2), [_trial_tool("add")])
-
-    def _writes(self, probes: int, messages: list[Message], tools: Tools = ()) -> bool:
+    def _apply(self, messages: Sequence[Message], tools: Tools = (), **options: bool) -> str:
+        source = self.source
+        if isinstance(source, dict):
+            source = source.get("tool_use" if tools and "tool_use" in source else "default", "")
+        if not source:
+            raise CoachError("the model has several chat templates and no default: give one as chat_template")
         try:
-            text = self.render(messages, tools, opening=True)
+            return self._tokenizer.apply_chat_template(
+                messages, tools=list(tools) or None, chat_template=source, tokenize=False, **options, **self._variables
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise CoachError(f"the chat template fails: {error}") from error
+
+    def _as_read(self, message: Message) -> Message:
+        """A message without coach's own keys, and with its reasoning and calls as the template looks for them."""
+        read: Message = {
+            key: message[key] for key in ("role", "content", "name", "tool_call_id", "tool_calls") if key in message
+        }
+        if "reasoning_content" in message:
+            read |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message["reasoning_content"])
+        return _with_json_arguments(read) if "tool_calls" in read and self._takes_json_arguments else read
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Templates for images look for a list of parts, and pass over a text in silence."""
+        failure = None
+        for parts in (False, True):
+            try:
+                text = self._apply([_in_parts(message) if parts else message for message in (USER, REPLY)])
+            except CoachError as error:
+                failure = failure or error
+                continue
+            if USER["content"] in text and PROBE in text:
+                return parts
+        raise failure or CoachError("the chat template leaves out the text of messages: give another as chat_template")
+
+    @cached_property
+    def _takes_json_arguments(self) -> bool:
+        """Some templates print a call's arguments as they get them, which is right only for a JSON text."""
+        messages = [USER, calling({"x": PROBE})]
+        try:
+            text = self._apply([_in_parts(one) if self._takes_parts else one for one in messages], [trial_tool()])
         except CoachError:
-            return False
-        return all(f"{_PROBE}{number}" in text for number in range(probes))
+            return True
+        return repr({"x": PROBE}) in text
 
 
-def _opens_with_thought(message: Message) -> bool:
-    inline = message["content"].lstrip().startswith("<think>") and "</think>" in message["content"]
-    return inline and message["role"] == "assistant" and "reasoning_content" not in message
+def calling(*arguments: dict[str, Any], name: str = "look") -> Message:
+    """A trial turn with a call for each of `arguments`. Mistral's templates demand ids of nine characters."""
+    calls = [
+        {"type": "function", "id": f"call{number:05}", "function": {"name": name, "arguments": given}}
+        for number, given in enumerate(arguments)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-def _thought_apart(message: Message) -> Message:
-    thought, answer = split_thought(message)
-    return message | {"reasoning_content": thought, "content": answer}
+def result(text: str, number: int = 0) -> Message:
+    """The answer to a call of `calling`."""
+    return {"role": "tool", "content": text, "name": "look", "tool_call_id": f"call{number:05}"}
 
 
-def _trial_tool(name: str) -> dict[str, Any]:
+def trial_tool(name: str = "look") -> dict[str, Any]:
+    """A tool's schema, since some templates write calls only in a conversation that has tools."""
     parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
-    return {"type": "function", "function": {"name": name, "description": "Adds.", "parameters": parameters}}
+    return {"type": "function", "function": {"name": name, "description": "Looks.", "parameters": parameters}}
 
 
-def _trial_calls(count: int) -> list[Message]:
-    functions = [{"name": "add", "arguments": {"x": f"{_PROBE}{number}"}} for number in range(count)]
-    calls = [{"type": "function", "function": function} for function in functions]
-    results = [{"role": "tool", "content": f"{_PROBE}{count + number}"} for number in range(count)]
-    return as_text.with_ids([_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results])
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_json_arguments(message: Message) -> Message:
+    def dumped(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
+
+    return message | {"tool_calls": [call | {"function": dumped(call["function"])} for call in message["tool_calls"]]}
 
 
 def _literal(value: Any) -> str:

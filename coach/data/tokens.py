@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer, models
@@ -13,6 +13,8 @@ from coach.errors import CoachError
 # Two Unicode noncharacters. Put inside a control token, they keep it from being matched. A normaliser then removes
 # them, so that the text around them is split as if the token had never been added to the vocabulary.
 _BREAK = "\ufdd0\ufdef"
+
+_CACHED_PIECES, _LONGEST_CACHED = 512, 2**14
 
 
 def is_tokenizer(tokenizer: Any) -> bool:
@@ -63,6 +65,12 @@ class Tokens:
         """The ids of the text where it follows a control token. At the start of a text, some tokenizers add a space."""
         return self.encode(token + text).ids[1:]
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of ids from within a sequence. At its start, some tokenizers would drop a space."""
+        token, index = next(iter(self.added.items()), ("", None))
+        behind = list(ids) if index is None else [index, *ids]
+        return self.backend.decode(behind, skip_special_tokens=False).removeprefix(token)
+
     @cached_property
     def _escaping(self) -> Any:
         state = json.loads(self.backend.to_str())
@@ -71,6 +79,36 @@ class Tokens:
         for token in state["added_tokens"]:
             token["normalized"] = False
         return type(self.backend).from_str(json.dumps(state))
+
+
+class PieceEncoder:
+    """Tokenises a rendered conversation from one control token to the next, and remembers the latest pieces.
+
+    No token reaches across a control token. So a system prompt that all rows have, or a history that each turn
+    repeats, is tokenised once.
+    """
+
+    def __init__(self, tokens: Tokens, control: Iterable[str]) -> None:
+        self._tokens = tokens
+        added = tokens.backend.get_added_tokens_decoder().values()
+        # These flags, and a longer token around it, make a token depend on the text before it.
+        plain = {one.content for one in added if not (one.lstrip or one.single_word or one.normalized)}
+        joined = "\0".join(tokens.added)
+        marks = [re.escape(token) for token in sorted(plain.intersection(control)) if joined.count(token) == 1]
+        self._marks = re.compile("|".join(marks) or "(?!)")
+        self._cached = lru_cache(_CACHED_PIECES)(self._ids)
+
+    def __call__(self, text: str) -> list[int]:
+        """The ids of the text alone."""
+        ids: list[int] = []
+        start = 0
+        for end in (*(mark.start() for mark in self._marks.finditer(text, 1)), len(text)):
+            ids += (self._cached if end - start <= _LONGEST_CACHED else self._ids)(text[start:end])
+            start = end
+        return ids
+
+    def _ids(self, piece: str) -> list[int]:
+        return self._tokens.encode(piece).ids
 
 
 class Escaper:
@@ -88,7 +126,11 @@ class Escaper:
     def __call__(self, value: Any) -> Any:
         """A copy of a text, or of lists and dicts of texts."""
         if isinstance(value, str):
-            return self._pattern.sub(lambda match: match[0] + _BREAK, value)
+            return self._pattern.sub(_broken, value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _broken(match: re.Match[str]) -> str:
+    return match[0] + _BREAK

@@ -1,14 +1,20 @@
 """A conversation to token sequences in which each assistant turn has the context that inference gives it."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
-from coach.data.messages import split_thought
-from coach.data.pairs import shared_length
-from coach.data.records import Message
-from coach.data.templates import Template, Tools
-from coach.data.tokens import Tokens
+from coach.data.adapting import Adapter
+from coach.data.records import Dropped, Message, Span
+from coach.data.shapes import Kind, Shapes, Trial
+from coach.data.syntax import Syntax
+from coach.data.templates import REPLY, USER, Template, Tools
+from coach.data.tokens import PieceEncoder
 
-_SLOT = "Zq7content"
+_CHECKED_FROM = 4
+"""From so many turns on, a conversation is longer than its trial, so its first turn is also rendered alone."""
 
 
 @dataclass
@@ -22,82 +28,153 @@ class Weighted:
         self.ids += ids
         self.weights += [weight] * len(ids)
 
+    def weigh(self, offsets: list[tuple[int, int]], spans: Sequence[Span], shift: int) -> None:
+        """Give each span's weight to the tokens that overlap it.
+
+        `offsets` are those of the last tokens, and the spans count from `shift`.
+        """
+        before = len(self.ids) - len(offsets)
+        for span in spans:
+            first = bisect_right(offsets, shift + span.start, key=lambda offset: offset[1])
+            for token in range(first, bisect_left(offsets, shift + span.end, key=lambda offset: offset[0])):
+                self.weights[before + token] = span.weight
+
+
+class _Turn(NamedTuple):
+    """The turn of `messages[index]`. If it `extends` the last one, its context starts at that one's stop token."""
+
+    index_: int
+    context: str
+    reply: str
+    stop: str
+    extends: bool
+
 
 class Turns:
-    """Finds the assistant's tokens by rendering the conversation before and after each of its turns."""
+    """Tokenises conversations under one template. What a user should know about a row is added to `notes`."""
 
-    def __init__(self, template: Template, tokens: Tokens, eos: str) -> None:
-        self._template, self._tokens, self._eos = template, tokens, eos
+    def __init__(self, template: Template, eos: str) -> None:
+        self.template, self._tokens = template, template.tokens
+        self.syntax = Syntax(template, eos)
+        self.adapt, self._shapes = Adapter(self.syntax), Shapes(self.syntax)
 
-    def encode(self, messages: list[Message], tools: Tools, *, skip: int) -> list[Weighted]:
-        """Train on the assistant turns of prepared messages, but for the first `skip`.
+    def prompt(self, messages: list[Message], tools: Tools, notes: set[str], *, prefill: bool = False) -> str:
+        """The text after which the model writes. With `prefill`, the last message is the start of its turn."""
+        messages, tools = self.adapt(messages, tools, notes)
+        self._trial([*map(Kind.of, messages[: -1 if prefill else None]), Kind("assistant")], tools, [], notes)
+        return self.template.render(messages, tools, opening=not prefill, prefill=prefill)
+
+    def encode(
+        self, messages: list[Message], tools: Tools, notes: set[str], limit: int | None = None
+    ) -> list[Weighted]:
+        """Train on the assistant's turns, but not on one that opens the conversation: nothing asks for that.
 
         Turns are joined while each context extends the text so far. A template that rewrites earlier turns breaks
-        that, and a new sequence starts.
+        that, and a new sequence starts. Turns that a row of `limit` tokens could not reach are left out.
         """
+        messages, tools = self.adapt(messages, tools, notes)
+        trained = [at for at, one in enumerate(messages) if at and one["role"] == "assistant" and one.get("weight", 1)]
         sequences: list[Weighted] = []
-        written = stop = ""
-        for index in [index for index, message in enumerate(messages) if message["role"] == "assistant"][skip:]:
-            # Nothing asks for a turn that opens the conversation.
-            if index == 0 or messages[index].get("weight") == 0:
-                continue
-            context = self._template.render(messages[:index], tools, opening=True)
-            reply, ending = self.reply(messages[: index + 1], tools, context)
-            if sequences and context.startswith(written):
-                # No token reaches across a stop token, so what came before it need not be tokenised again.
-                lead = stop + context[len(written) :]
-                before = self._tokens.encode(lead).ids
-                sequences[-1].add(before[1:], 0.0)
+        untrained = 0
+        for turn in self._turns(messages[: trained[-1] + 1], tools, trained, notes) if trained else ():
+            context = self.ids(turn.context)
+            if turn.extends:
+                if limit and len(sequences[-1].ids) - untrained > limit:
+                    break
+                sequences[-1].add(context[1:], 0.0)
             else:
-                lead = context
-                before = self._tokens.encode(lead).ids
+                # After a tool's result the context may shrink again, once a user speaks.
+                if limit and sequences and len(context) >= limit and messages[turn.index_ - 1]["role"] == "user":
+                    notes.add("its later turns lie past the length limit, and are not trained on")
+                    break
                 sequences.append(Weighted())
-                sequences[-1].add(self._tokens.start(before), 0.0)
-            both = self._tokens.encode(lead + reply + ending).ids
-            # Where the reply would merge with the context's last token, the context stays as a sampler sees it.
-            merges = both[: len(before)] != before
-            sequences[-1].add(self._tokens.after(ending, reply + ending) if merges else both[len(before) :], 1.0)
-            written, stop = context + reply + ending, ending
+                sequences[-1].add(self._tokens.start(context), 0.0)
+                untrained = len(context)
+            self._add_reply(sequences[-1], turn, context, messages[turn.index_])
         return sequences
 
-    def reply(self, messages: list[Message], tools: Tools, context: str) -> tuple[str, str]:
-        """What the model writes after the context to give the last message, and the token with which it stops."""
-        text = self._template.render(messages, tools)
-        thought, _ = split_thought(messages[-1])
-        if text.startswith(context) and thought in text[len(context) :]:
-            reply = text[len(context) :]
-        else:
-            reply = self._rewritten_reply(messages, tools, context, text)
-        for stop in (self._template.end_of_turn, self._eos):
-            if stop and stop in reply:
-                return reply[: reply.rindex(stop)], stop
-        # A tool call may have a stop token of its own. A turn that has none gets the EOS, or the model would not stop.
-        reply = reply.rstrip()
-        ending = max(filter(reply.endswith, self._template.control), key=len, default="")
-        return reply.removesuffix(ending), ending or self._eos
+    def continued(self, messages: list[Message], rest: Message, tools: Tools, notes: set[str]) -> Weighted:
+        """The sequence in which the assistant goes on from the prefill that `messages` end in, and writes `rest`."""
+        context = self.prompt(messages, tools, notes, prefill=True)
+        adapted, offered = self.adapt([*messages[:-1], completed(messages[-1], rest)], tools, notes)
+        text = self.template.render(adapted, offered)
+        if not text.startswith(context):  # the template rewrites a thought that the prefill has opened
+            if "tool_calls" in rest or "reasoning_content" in rest:
+                raise Dropped("the chat template does not write the prefill as the start of the turn")
+            text = context + self.template.escape_reply(rest["content"])
+        reply, stop = self.syntax.ended(text[len(context) :], calls="tool_calls" in adapted[-1])
+        sequence, ids = Weighted(), self.ids(context)
+        sequence.add(self._tokens.start(ids), 0.0)
+        self._add_reply(sequence, _Turn(0, context, reply, stop, False), ids, self.adapt([rest], (), set())[0][-1])
+        return sequence
 
-    def _rewritten_reply(self, messages: list[Message], tools: Tools, context: str, text: str) -> str:
-        """For a template that shows a finished turn otherwise than it was generated, as by dropping the reasoning."""
-        message = messages[-1]
-        slotted = {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": _SLOT}
-        head, slot, tail = self._template.render([*messages[:-1], slotted], tools).rpartition(_SLOT)
-        if not slot:
-            return text[shared_length(context, text) :]
-        if slotted.pop("tool_calls", None):
-            # Some templates write the calls before the content.
-            without = self._template.render([*messages[:-1], slotted], tools).rpartition(_SLOT)[0]
-            if head.startswith(without):
-                head, tail = without, head[len(without) :] + tail
-        thought, answer = split_thought(message)
-        content = message["content"]
-        if "reasoning_content" in message:
-            content = f"<think>\n{thought}\n</think>\n\n{answer}"
-        if context.rstrip().endswith("</think>"):
-            return answer + tail
-        if context.rstrip().endswith("<think>"):
-            if "</think>" not in content:
-                return f"\n</think>\n\n{answer}{tail}"
-            opened = context[context.rindex("<think>") :]
-            return content.lstrip().removeprefix(opened).removeprefix("<think>") + tail
-        space = "" if context[-1:].isspace() else head[len(head.rstrip(" ")) :]
-        return space + content + tail
+    @cached_property
+    def ids(self) -> PieceEncoder:
+        """Tokenises a rendered text."""
+        marks = self.template.added_in(self.template.render([USER, REPLY, USER]))
+        return PieceEncoder(self._tokens, marks & self.template.control)
+
+    def _trial(self, kinds: list[Kind], tools: Tools, trained: list[int], notes: set[str]) -> Trial:
+        trial = self._shapes.trial(kinds, bool(tools))
+        learned = {kinds[at] for at in trained}
+        if trial.dropped or learned & trial.lost_calls:
+            raise Dropped(trial.dropped or "the chat template leaves out a tool call")
+        notes.update(*(trial.notes.get(kind, ()) for kind in learned))
+        return trial
+
+    def _turns(self, messages: list[Message], tools: Tools, trained: list[int], notes: set[str]) -> Iterator[_Turn]:
+        kinds = list(map(Kind.of, messages))
+        if prompt := self._trial(kinds, tools, trained, notes).generation_prompt:
+            text, own = (
+                self.template.render(messages, tools),
+                [at for at, one in enumerate(kinds) if at and one.role == "assistant"],
+            )
+            found = self._shapes.split(text, prompt, kinds)
+            if found and (len(own) < _CHECKED_FROM or self._begins(text, messages, tools, own[0], found[0])):
+                return _joined(text, dict(zip(own, found, strict=True)), trained)
+        return self._one_by_one(messages, tools, trained)
+
+    def _begins(self, text: str, messages: list[Message], tools: Tools, at: int, found: tuple[int, str, str]) -> bool:
+        """A template may rewrite only what lies far back."""
+        turn = next(self._one_by_one(messages, tools, [at]))
+        return text.startswith(turn.context) and found == (len(turn.context), turn.reply, turn.stop)
+
+    def _one_by_one(self, messages: list[Message], tools: Tools, trained: list[int]) -> Iterator[_Turn]:
+        written = stop = ""
+        for index in trained:
+            context = self.template.render(messages[:index], tools, opening=True)
+            extends = bool(written) and context.startswith(written)
+            new = context[len(written) - len(stop) :] if extends else context
+            reply, stop = self.syntax.reply(messages[: index + 1], tools, context)
+            yield _Turn(index, new, reply, stop, extends)
+            written = context + reply + stop
+
+    def _add_reply(self, sequence: Weighted, turn: _Turn, context: list[int], message: Message) -> None:
+        lead, ids = turn.context, self.ids(turn.context + turn.reply + turn.stop)
+        if ids[: len(context)] == context:
+            del ids[: len(context)]
+        else:  # The reply would merge with the context's last token, but the context stays as a sampler sees it.
+            lead, ids = turn.stop, self._tokens.after(turn.stop, turn.reply + turn.stop)
+        sequence.add(ids, float(message.get("weight", 1)))
+        if message.get("weighted"):
+            offsets = self._tokens.encode(lead + turn.reply + turn.stop).offsets[-len(ids) :]
+            thought, answer = message["weighted"]
+            if (start := turn.reply.find(thought.text)) >= 0:  # a closed thought is not trained on at all
+                sequence.weigh(offsets, thought.spans, len(lead) + start)
+            search = turn.reply.find if "tool_calls" in message else turn.reply.rfind
+            if (start := search(answer.text, start + len(thought.text) if start >= 0 else 0)) < 0 and answer.spans:
+                raise Dropped("the chat template changes a text of which only a part is to be trained on")
+            sequence.weigh(offsets, answer.spans, len(lead) + start)
+
+
+def completed(prefill: Message, rest: Message) -> Message:
+    """The turn that starts with `prefill` and goes on with `rest`."""
+    return prefill | rest | {"content": prefill["content"] + rest["content"]}
+
+
+def _joined(text: str, found: dict[int, tuple[int, str, str]], trained: list[int]) -> Iterator[_Turn]:
+    end = 0
+    for index in trained:
+        start, reply, stop = found[index]
+        yield _Turn(index, text[end:start], reply, stop, index != trained[0])
+        end = start + len(reply)

@@ -1,15 +1,13 @@
 """An episode's messages and tokens. What was sampled stays as sampled for as long as the template keeps the turn."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from coach.data import Continuation, Group
-from coach.data.examples import ExampleEncoder
+from coach.data.examples import ExampleEncoder, as_context
+from coach.data.records import Dropped
 from coach.data.templates import Tools
 from coach.data.turns import Weighted
 from coach.environments.base import Message
-from coach.environments.calls import with_calls
-from coach.errors import CoachError
 
 
 class Transcript:
@@ -17,8 +15,11 @@ class Transcript:
 
     def __init__(self, encoder: ExampleEncoder, messages: list[Message], tools: Tools, replayed: int) -> None:
         self.messages, self._tools, self._replayed = messages, tools, replayed
-        self._encoder, self._template, self._tokens = encoder, encoder.template, encoder.tokens
+        self._turns, self._parser, self._tokens = encoder.turns, encoder.parser, encoder.tokens
+        self._syntax, self._template = self._turns.syntax, self._turns.template
         self._sequences: list[Weighted] = []
+        self.notes: set[str] = set()
+        """Where coach made up for the chat template."""
         self._text = ""  # the last context
         self._ids: list[int] = []  # its ids, and after a turn those of the turn's text as well
         self._turn: int | None = None  # the index of the last sampled message
@@ -29,32 +30,31 @@ class Transcript:
             self._text, self._ids = twin._text, twin._ids
             return self._ids
         if self._tools:
-            _check_calls(self._encoder)
-        messages, tools = self._template.prepare(self.messages, self._tools)
-        text = self._template.render(messages, tools, opening=True)
+            self._parser.check_calls()
+        text = self._turns.prompt(self.messages, self._tools, self.notes)
         if self._turn is None and self._replayed:
-            self._ids = self._as_trained(messages, tools)
+            self._ids = self._as_trained()
         elif self._turn is not None and (rest := self._after_turn(self._turn, text)):
-            self._ids = self._ids + self._tokens.encode(rest).ids
+            self._ids = self._ids + self._turns.ids(rest)
         else:
-            self._ids = self._tokens.start(self._tokens.encode(text).ids)
+            self._ids = self._tokens.start(self._turns.ids(text))
         self._text = text
         return self._ids
 
     def say(self, ids: list[int], finished: bool, stop_strings: Sequence[str]) -> Message:
         """Add the turn that was drawn. Its message has neither the stop token nor a stop string."""
         self._record(ids)
-        if finished and self._tokens.backend.id_to_token(ids[-1]) in self._template.control:
+        last = self._tokens.backend.id_to_token(ids[-1])
+        if finished and (last in self._template.control or last in self._syntax.stops):
             ids = ids[:-1]
-        text = self._decode(ids)
+        text = self._tokens.decode(ids)
         if stops := [text.index(stop) for stop in stop_strings if stop in text]:
             text = text[: min(stops)]
             ids = self._cut(ids, text)
         self._ids, self._turn = self._ids + ids, len(self.messages)
-        text = text.strip()
-        message = with_calls(text, self._tools) if self._tools else {"role": "assistant", "content": text}
-        self.messages.append(message)
-        return message
+        message = self._parser.parse(text.strip(), self._text, self._tools)
+        self.messages.append(message | {"content": message["content"].strip()})
+        return self.messages[-1]
 
     def rows(self) -> list[Group]:
         """The sampled ids, each in the context that it was drawn in."""
@@ -71,11 +71,14 @@ class Transcript:
         self._sequences[-1].add(self._ids[len(self._sequences[-1].ids) :], 0.0)
         self._sequences[-1].add(ids, 1.0)
 
-    def _as_trained(self, messages: list[Message], tools: Tools) -> list[int]:
+    def _as_trained(self) -> list[int]:
         """The context that SFT gives a turn after the replayed ones."""
-        said = [message["content"] for message in messages if message["role"] == "assistant"]
-        reply = {"role": "assistant", "content": said[-1] or "a"}  # any that the tokenizer can encode
-        last = self._encoder.turns.encode([*messages, reply], tools, skip=len(said) - self._replayed)[-1]
+        said = [at for at, message in enumerate(self.messages) if message["role"] == "assistant"]
+        first = said[-self._replayed]
+        reply = {"role": "assistant", "content": self.messages[said[-1]]["content"] or "a"}  # any that can be encoded
+        last = self._turns.encode(
+            [*as_context(self.messages[:first]), *self.messages[first:], reply], self._tools, set()
+        )[-1]
         return last.ids[: len(last.ids) - last.weights[::-1].index(0.0)]
 
     def _after_turn(self, turn: int, text: str) -> str | None:
@@ -83,42 +86,18 @@ class Transcript:
         if not text.startswith(self._text):
             return None
         rest, message = text[len(self._text) :], self.messages[turn]
-        ending = self._template.end_of_turn or self._encoder.eos
         # Most templates write the turn as it is, which saves rendering it again.
-        if "tool_calls" not in message and rest.lstrip().startswith(message["content"] + ending):
+        if len(message) == 2 and rest.lstrip().startswith(message["content"] + self._syntax.end_of_turn):
             return rest.lstrip()[len(message["content"]) :]
-        reply, ending = self._encoder.turns.reply(
-            *self._template.prepare(self.messages[: turn + 1], self._tools), self._text
-        )
-        return rest[len(reply) :] if rest.startswith(reply + ending) else None
+        try:
+            adapted = self._turns.adapt(self.messages[: turn + 1], self._tools, set())
+        except Dropped:  # its parallel calls have become several turns
+            return None
+        reply, stop = self._syntax.reply(*adapted, self._text)
+        return rest[len(reply) :] if rest.startswith(reply + stop) else None
 
     def _cut(self, ids: list[int], text: str) -> list[int]:
         """The ids of `text`, with which `ids` begin. Only a token that reaches into the stop string is replaced."""
-        while not text.startswith(kept := self._decode(ids)):
+        while not text.startswith(kept := self._tokens.decode(ids)):
             ids = ids[:-1]
-        return ids + self._tokens.after(self._encoder.eos, self._template.escape_reply(text[len(kept) :]))
-
-    def _decode(self, ids: list[int]) -> str:
-        """Behind a token, since some tokenizers drop a space at the start."""
-        eos = self._encoder.eos
-        behind = [self._tokens.backend.token_to_id(eos), *ids]
-        return self._tokens.backend.decode(behind, skip_special_tokens=False).removeprefix(eos)
-
-
-@lru_cache(maxsize=4)
-def _check_calls(encoder: ExampleEncoder) -> None:
-    """A model calls tools as its template does. In a form that is not read, each call would pass for an answer."""
-    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]}
-    tools = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": parameters}}]
-    calls = [{"type": "function", "function": {"name": "look", "arguments": {"x": "y"}}}]
-    turns: list[Message] = [
-        {"role": "user", "content": "Go"},
-        {"role": "assistant", "content": "", "tool_calls": calls},
-    ]
-    messages, offered = encoder.template.prepare(turns, tools)
-    reply, _ = encoder.turns.reply(messages, offered, encoder.template.render(messages[:-1], offered, opening=True))
-    if with_calls(reply.strip(), tools).get("tool_calls") != calls:
-        raise CoachError(
-            f"the chat template writes a tool call as {reply.strip()!r}, a form that coach does not read. Give a "
-            "chat_template that leaves tools out, and coach describes them and a form to the model"
-        )
+        return ids + self._tokens.after(self._syntax.eos, self._template.escape_reply(text[len(kept) :]))

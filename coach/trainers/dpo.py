@@ -17,16 +17,15 @@ from coach.data.order import drawn
 from coach.losses.preference import hinge_loss, ipo_loss, sigmoid_loss
 from coach.models.transfer import sent
 from coach.strategies import Strategy
-from coach.strategies.passes import continuations
 from coach.strategies.reference import Reference
 from coach.trainers.objective import Objective, Term, log_likelihoods, sums_of
 from coach.trainers.offline import OfflineTrainer
-from coach.trainers.pairs import pair_summands, pair_terms
+from coach.trainers.pairs import pair_summands, pair_terms, side_lengths, side_sizes
 from coach.trainers.rows import slices
 
 
 class DPOTrainer(OfflineTrainer[DPOConfig]):
-    """Trains an `Actor` on pairs. `reference=None` is the actor before its adapter trained.
+    """Trains an `Actor` on pairs. `reference=None` is the actor as it is when `fit` starts.
 
     The further keywords are fields of `DPOConfig`.
     """
@@ -56,9 +55,9 @@ class DPOTrainer(OfflineTrainer[DPOConfig]):
 
     def _objective(self, groups: list[Group], rows: Rows[Group], numbers: Sequence[int]) -> Objective:
         config = self.config
-        reference = self._cached(rows, numbers) if config.cache_reference else self._reference_sides(groups, numbers)
-        lengths = self._side_lengths(groups, numbers)
-        side_of = torch.repeat_interleave(torch.tensor(self._sides(groups, numbers)))
+        reference = self._cached(rows, numbers) if config.cache_reference else self._reference_sides(groups)
+        lengths = side_lengths(groups)
+        side_of = torch.repeat_interleave(torch.tensor(side_sizes(groups)))
 
         def loss(log_probs: Tensor, micro: MicroBatch) -> dict[str, Tensor]:
             sides, sizes = side_of[micro.rows].unique_consecutive(return_counts=True)
@@ -79,17 +78,12 @@ class DPOTrainer(OfflineTrainer[DPOConfig]):
         terms = {"dpo_loss": Term(pairs), "sft_loss": Term(sft_count, config.sft_coef)}
         return Objective(groups, terms | pair_terms(pairs), loss, whole_groups=True)
 
-    def _sides(self, groups: list[Group], numbers: Sequence[int]) -> list[int]:
-        """How many continuations each side has: the first pair's chosen, its rejected, and so on."""
-        return [1, 1] * len(groups)
-
     def _side_lengths(self, groups: list[Group], numbers: Sequence[int]) -> Tensor:
-        """[sides] The numbers of trained tokens."""
-        return sums_of(torch.tensor([len(own.trained) for own in continuations(groups)]), self._sides(groups, numbers))
+        return side_lengths(groups)
 
-    def _reference_sides(self, groups: list[Group], numbers: Sequence[int]) -> Tensor:
+    def _reference_sides(self, groups: list[Group]) -> Tensor:
         """[sides] The reference's log-likelihoods."""
-        return sums_of(self._score_reference(groups), self._sides(groups, numbers))
+        return sums_of(self._score_reference(groups), side_sizes(groups))
 
     def _score_reference(self, groups: list[Group]) -> Tensor:
         """[continuations] The reference's log-likelihoods."""
@@ -105,7 +99,7 @@ class DPOTrainer(OfflineTrainer[DPOConfig]):
         cache = self._caches[training]
         for batch in cache.take_unscored(numbers):
             self._check_for_signal()
-            cache.scores[batch] = self._reference_sides(self._groups(rows, batch), batch).view(-1, 2)
+            cache.scores[batch] = self._reference_sides(self._groups(rows, batch)).view(-1, 2)
         return cache.scores[list(numbers)].flatten()
 
 

@@ -1,9 +1,23 @@
-"""What reward models and DPO log about their pairs."""
+"""The sides of pairs, and what reward models and DPO log about them."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
+from coach.data import Group
 from coach.losses.preference import wins
 from coach.trainers.objective import Term
+
+
+def side_sizes(groups: Sequence[Group]) -> list[int]:
+    """How many continuations each side has: the first pair's chosen, its rejected, and so on."""
+    return [len(side) for group in groups for side in group.completions]
+
+
+def side_lengths(groups: Sequence[Group]) -> Tensor:
+    """[sides] The numbers of trained tokens."""
+    return torch.tensor([sum(len(one.trained) for one in side) for group in groups for side in group.completions])
 
 
 def pair_terms(pairs: int) -> dict[str, Term]:

@@ -14,6 +14,7 @@ from coach.data.order import drawn
 from coach.losses.preference import sigmoid_loss
 from coach.models.statistics import ScoreStatistics, set_statistics, statistics_of
 from coach.strategies.passes import score
+from coach.strategies.prepared import unwrap
 from coach.trainers.objective import Objective, Term
 from coach.trainers.offline import OfflineTrainer
 from coach.trainers.pairs import pair_summands, pair_terms
@@ -38,6 +39,14 @@ class RewardModelTrainer(OfflineTrainer[RewardModelConfig]):
         pairs = len(groups)
         terms = {"ranking_loss": Term(pairs), "center_loss": Term(pairs, self.config.center_coef)}
         return Objective(groups, terms | pair_terms(pairs), loss, whole_groups=True)
+
+    def _prepare_export(self, chat: bool) -> None:
+        """The model keeps its tokenizer, so that as a reward it reads text where an actor has another."""
+        super()._prepare_export(chat)
+        unwrap(self.model).tokenizer = self._export_tokenizer
+
+    def _groups(self, rows: Rows[Group], numbers: Sequence[int]) -> list[Group]:
+        return [group.last_turns() for group in super()._groups(rows, numbers)]
 
     def _learn(self) -> dict[str, float]:
         set_statistics(self.model.model.config, None)

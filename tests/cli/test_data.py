@@ -3,6 +3,9 @@ import json
 import pytest
 
 from coach.cli.main import main
+from coach.config.commands.training import SFTCommand
+from coach.data import load_groups
+from coach.data.rows import to_json
 from coach.models import Actor
 from coach.strategies import NaiveStrategy
 from tests.data.helpers import jsonl
@@ -38,14 +41,15 @@ def test_an_adapter_has_its_bases_tokenizer_and_limit(run, gpt2_folder, tmp_path
 
 
 def test_the_summary_counts_rows_and_tokens_and_marks_the_trained_ones(run):
-    rows = [{"prompt": "the film", "completion": " was good"}, {"prompt": "the" + " film" * 40, "completion": " was"}]
+    rows = [{"prompt": "the film", "completion": " was good"}, {"prompt": "the", "completion": " ", "id": 1}]
     assert run(rows).out.splitlines() == [
         "Read as:    supervised",
         "Layout:     prompt and completion",
-        "Rows:       1 row of prompt and completion: 2 read, 1 dropped (no trained token within the model's limit)",
+        "Rows:       1 row of prompt and completion: 2 read, 1 dropped (no text to train on)",
         "Tokens:     7, of which 4 are trained on",
         "Lengths:    shortest 7, median 7, 95th percentile 7, longest 7",
-        "Dropped:    1, no trained token within the model's limit; the first is a.jsonl, row 2",
+        "Not read:   id (1 row)",
+        "Dropped:    1, no text to train on; the first is a.jsonl, row 2",
         "",
         "--- Row 1 (trained tokens in [[ ]])",
         "the film[[ was good<eos>]]",
@@ -82,7 +86,14 @@ def test_the_kind_follows_the_layout_or_the_flag(run, row, flags, kind, last):
 
 
 def test_the_held_out_rows_are_reported(run):
-    assert "Evaluation: 1 row of text: 1 read" in run(["the film"] * 4, "--eval_ratio", "0.25").out
+    assert "Evaluation: 1 row of text: 1 read" in run(list("abcd"), "--eval_ratio", "0.25").out
+
+
+def test_the_split_is_that_of_a_run(run):
+    rows = [f"the {number}" for number in range(20)]
+    settings = SFTCommand(pretrain="", data=[], eval_ratio=0.5)
+    train, _ = load_groups(rows, None, tiny_tokenizer(), settings, seed=settings.seed, pairs=False)
+    assert run(rows, "--eval_ratio", "0.5", "--json").out.splitlines() == list(map(to_json, train))
 
 
 @pytest.mark.parametrize(

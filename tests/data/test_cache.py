@@ -1,6 +1,7 @@
 """The cache is used when it may be, never when it may not, and survives processes that race or die."""
 
 import copy
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,17 +10,16 @@ import time
 import pytest
 
 from coach import CoachError
-from coach.data import Prompt
-from coach.data.cache import cached
+from coach.data import arrow
 from coach.data.preparing import Preparer
-from tests.data.helpers import CHATML, chat, chat_tokenizer, groups, jsonl, texts
+from tests.data.helpers import CHATML, chat, chat_tokenizer, groups, jsonl, prompts, texts
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """The names of the sources that were tokenised."""
-    names, prepare = [], Preparer.prepare
-    monkeypatch.setattr(Preparer, "prepare", lambda *args: names.append(args[2]) or prepare(*args))
+    names, write = [], arrow.write
+    monkeypatch.setattr(arrow, "write", lambda *args: names.append(args[-1]) or write(*args))
     return names
 
 
@@ -59,11 +59,11 @@ def test_another_tokenizer_template_or_setting_does_not_use_the_cache(path, chat
     assert len({rows.fingerprint for rows in loaded}) == len(loaded)
 
 
-@pytest.mark.parametrize("name", ["rows.jsonl", "index.npy", "report.json"])
+@pytest.mark.parametrize("name", ["rows-0.arrow", "report.json"])
 def test_a_damaged_entry_is_built_again(path, plain, cache, name):
     expected = texts(path, plain)
     (damaged,) = cache.glob(f"*/{name}")
-    damaged.write_bytes(damaged.read_bytes()[:-5])
+    damaged.write_bytes(damaged.read_bytes()[:-20])
     assert texts(path, plain) == expected
 
 
@@ -80,17 +80,21 @@ def test_a_cache_that_cannot_be_written_names_the_variable(path, plain, monkeypa
         groups(path, plain)
 
 
-def build(log, die=False):
-    def produce(report):
+def build(path, log, die=False):
+    write = arrow.write
+
+    def slow(*args):
         with log.open("a") as file:
             file.write("built\n")
-        yield 0, Prompt((1,), "a")
+        report = write(*args)
         if die:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(0.2)
-        yield 1, Prompt((2,), "b")
+        return report
 
-    assert list(cached("same", produce).items) == [Prompt((1,), "a"), Prompt((2,), "b")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(arrow, "write", slow)
+        assert [row.content[0]["content"] for row in prompts(path, chat_tokenizer(None))] == ["a", "c"]
 
 
 def exit_codes(count, *args):
@@ -102,13 +106,61 @@ def exit_codes(count, *args):
     return [process.exitcode for process in processes]
 
 
-def test_of_several_processes_one_builds(tmp_path):
-    assert exit_codes(3, tmp_path / "log") == [0, 0, 0]
+def test_of_several_processes_one_builds(path, tmp_path):
+    assert exit_codes(3, path, tmp_path / "log") == [0, 0, 0]
     assert (tmp_path / "log").read_text() == "built\n"
 
 
-def test_a_process_killed_halfway_neither_blocks_nor_misleads(tmp_path, cache):
-    assert exit_codes(1, tmp_path / "log", True) == [-signal.SIGKILL]
+def test_a_process_killed_halfway_neither_blocks_nor_misleads(path, tmp_path, cache):
+    assert exit_codes(1, path, tmp_path / "log", True) == [-signal.SIGKILL]
     assert list(cache.glob("*.partial"))
-    build(tmp_path / "log")
+    build(path, tmp_path / "log")
     assert not list(cache.glob("*.partial"))
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """All but the first row go to two workers, a few rows at a time."""
+    monkeypatch.setattr(arrow, "SERIAL_SECONDS", 0)
+    monkeypatch.setattr(arrow, "_CHUNK_BYTES", 400)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+
+
+@pytest.mark.parametrize("load", [groups, prompts])
+def test_workers_give_the_rows_and_the_report_of_one_process(load, workers, tmp_path, cache):
+    rows = [{"messages": chat(str(number % 7), "b", "c", "d" * (number % 5)), "id": number} for number in range(40)]
+    rows[20:30] = [{}] * 10
+    path, tokenizer = jsonl(tmp_path / "data", rows).rename(tmp_path / "a.jsonl"), chat_tokenizer("qwen3")
+    shared, alone = load(path, tokenizer, max_rows=38), load(rows, tokenizer, max_rows=38)
+    assert len(list(cache.glob("*/rows-*.arrow"))) == 3
+    assert (list(shared), shared.fingerprint, str(shared.report)) == (list(alone), alone.fingerprint, str(alone.report))
+    assert shared.prompts.tolist() == alone.prompts.tolist()
+
+
+def test_a_worker_names_the_row_that_it_refuses(workers, plain, tmp_path, cache):
+    rows = [{"text": "a"}] * 30 + [{"messages": [{"role": "nobody", "content": "a"}]}] + [{"text": "a"}] * 9
+    with pytest.raises(CoachError, match=r"a\.jsonl, row 31: .*'nobody'"):
+        groups(jsonl(tmp_path / "a.jsonl", rows), plain)
+    assert not [entry for entry in cache.iterdir() if entry.is_dir()]
+
+
+def test_the_entries_used_longest_ago_go_but_none_in_use_and_no_file_of_the_user(
+    plain, tmp_path, cache, builds, monkeypatch
+):
+    paths = [jsonl(tmp_path / f"{name}.jsonl", [name * 30]) for name in "abcd"]
+    in_use = groups(paths[0], plain)
+    (cache / "mine").mkdir()
+    size = sum(path.stat().st_size for path in cache.glob("*/*"))
+    monkeypatch.setenv("COACH_CACHE_GIB", f"{3.5 * size / 2**30:.12f}")
+    for number in (1, 2, 1, 3):
+        time.sleep(0.02)
+        groups(paths[number], plain)
+        gc.collect()
+    builds.clear()
+    assert [list(groups(path, plain)) == list(in_use) for path in (*paths[:2], paths[3], paths[2])] == [True] + [
+        False
+    ] * 3
+    assert (builds, (cache / "mine").exists()) == ([str(paths[2])], True)
+    monkeypatch.setenv("COACH_CACHE_GIB", "lots")
+    with pytest.raises(CoachError, match="COACH_CACHE_GIB must be"):
+        groups(paths[0], plain)

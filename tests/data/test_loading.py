@@ -1,9 +1,11 @@
 """What may be passed as data, and how sources are mixed and split."""
 
+import re
 import subprocess
 import sys
 from collections import Counter
 from fractions import Fraction
+from functools import partial
 
 import datasets
 import numpy as np
@@ -14,6 +16,7 @@ import torch
 from coach import CoachError
 from coach.data import DataConfig, Prompt, load_groups, load_prompts, sources
 from coach.data.specs import Source
+from coach.keys import permutation
 from tests.data.helpers import chat, chat_tokenizer, groups, jsonl, prompts
 
 
@@ -202,6 +205,64 @@ def test_the_pieces_of_a_conversation_stay_on_one_side():
     sides = load_groups(data, None, tokenizer, DataConfig(eval_ratio=0.3), seed=0, pairs=False)
     train, evaluation = (Counter(tokenizer.decode(row.prefix).split("\n")[1] for row in side) for side in sides)
     assert (list(train.values()), list(evaluation.values())) == ([2] * 7, [2] * 3)
+
+
+def asked(tokenizer, rows):
+    return Counter(tokenizer.decode(row.prefix) if hasattr(row, "prefix") else str(row.content) for row in rows)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda question, number: {"prompt": question, "completion": f" {number}"},
+        lambda question, number: {"question": question, "chosen": f"{number}", "rejected": "no"},
+        lambda question, number: {"messages": chat(question, str(number), f"and {number}?", "d")},
+    ],
+)
+@pytest.mark.parametrize("load", [load_prompts, partial(load_groups, pairs=False)])
+def test_no_prompt_is_on_both_sides(load, row, plain, tmp_path):
+    rows = [row(f"q{question:02}?", number) for number in range(4) for question in range(40)]
+    sides = load(jsonl(tmp_path / "a.jsonl", rows), None, plain, DataConfig(eval_ratio=0.1), seed=0)
+    train, evaluation = (Counter(re.search(r"q\d+", one)[0] for one in asked(plain, side).elements()) for side in sides)
+    assert (list(train.values()), list(evaluation.values())) == ([4] * 36, [4] * 4)
+
+
+def test_an_opening_that_most_conversations_share_is_not_their_prompt(plain):
+    rows = [chat("Follow the rules.", "OK", f"task {number // 2}", str(number)) for number in range(20)]
+    train, evaluation = load_prompts(rows, None, plain, DataConfig(eval_ratio=0.2), seed=0)
+    assert (list(asked(plain, train).values()), list(asked(plain, evaluation).values())) == ([2] * 8, [2] * 2)
+
+
+def test_distinct_prompts_are_held_out_by_the_seed_alone(plain):
+    evaluation = load_prompts([str(number) for number in range(20)], None, plain, DataConfig(eval_ratio=0.2), seed=3)[1]
+    assert contents(evaluation) == [str(number) for number in sorted(permutation(20, 3, "held out")[:4])]
+
+
+def test_training_rows_with_a_prompt_of_the_evaluation_data_are_dropped_and_counted(plain):
+    data = [{"question": question, "answer": answer} for question in "abc" for answer in "12"]
+    held = [chat(" b ", "3"), chat("d", "4")]
+    train, evaluation = load_groups(data, held, plain, DataConfig(), seed=0, pairs=False)
+    assert (asked(plain, train), len(evaluation)) == ({"User: a\n\nAssistant:": 2, "User: c\n\nAssistant:": 2}, 2)
+    assert str(train.report) == "4 rows of question and answer: 6 read, 2 dropped (its prompt is in eval_data)"
+    assert load_groups(train, evaluation, plain, DataConfig(), seed=0, pairs=False)[0] is train
+    with pytest.raises(CoachError, match="eval_data has every prompt of data"):
+        load_groups(data, data[::2], plain, DataConfig(), seed=0, pairs=False)
+
+
+def test_what_is_not_read_is_named_once(plain):
+    rows = [{"messages": [{"role": "user", "content": "a", "mood": 1}, *chat("", "b")[1:]], "topic": "x"}] * 2
+    assert str(groups(rows, plain).report).endswith("2 read\n  Not read: topic (2 rows), messages.mood (2 rows)")
+    assert prompts(rows, plain).report.remarks == [
+        ("Not read", "messages.mood (2 rows)"),
+        ("For rewards only", "topic (2 rows)"),
+    ]
+
+
+def test_tokenised_rows_are_trained_on_as_their_labels_say(plain):
+    (group,) = groups([{"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}], plain)
+    assert (group.prefix, group.continuations[0].ids) == ((5, 6), (7, 8))
+    with pytest.raises(CoachError, match="row 1: the row has the id 9999, but the tokenizer has"):
+        groups([{"input_ids": [5, 9999]}], plain)
 
 
 def test_evaluation_data_and_a_ratio_exclude_each_other(plain):

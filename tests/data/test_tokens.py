@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, processors
 from transformers import PreTrainedTokenizerFast
 
 from coach import CoachError
-from coach.data import Continuation, DataConfig, Encoder, Group
+from coach.data import Continuation, DataConfig, Encoder
 from tests.data.helpers import STYLES, chat, chat_tokenizer, groups, prompts, shown, texts
 
 SYSTEM = {"role": "system", "content": "be good"}
@@ -134,7 +134,7 @@ def test_a_thought_in_the_content_is_moved_for_a_template_that_only_reads_the_fi
 
 def test_a_template_that_leaves_out_the_text_is_refused(plain):
     with pytest.raises(CoachError, match="leaves out the text of messages"):
-        groups([chat("a", "b")], plain, chat_template="{% for m in messages %}{{ m.content[0].text }}<eos>{% endfor %}")
+        groups([chat("a", "b")], plain, chat_template="{% for m in messages %}{{ m.text }}<eos>{% endfor %}")
 
 
 def test_a_template_that_moves_the_system_turn_gives_each_turn_its_own():
@@ -153,16 +153,24 @@ def test_a_reply_never_merges_with_the_end_of_its_context(plain):
     assert shown(plain, group) == "user: a<eos>assistant: «film<eos>»"
 
 
-def test_a_pair_whose_turns_the_template_rewrites_is_dropped_and_counted():
-    pair = {"prompt": chat("a"), "chosen": THINKING[1:], "rejected": THINKING[1:2]}
-    rows = groups([pair, pair | {"chosen": THINKING[3:]}], chat_tokenizer("qwen3"), pairs=True)
-    assert len(rows) == 1
-    assert rows.report.dropped == {"a side has several turns, and the chat template rewrites the earlier ones": 1}
+def test_a_side_whose_turns_the_template_rewrites_is_a_continuation_for_each():
+    tokenizer, pair = chat_tokenizer("qwen3"), {"prompt": chat("a"), "chosen": THINKING[1:], "rejected": THINKING[3:]}
+    (group,) = groups([pair], tokenizer, pairs=True)
+    first, second = "«<think>\none\n</think>\n\nb<|im_end|>»", "«<think>\ntwo\n</think>\n\nd<|im_end|>»"
+    later = f"b<|im_end|>\n<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n{second}"
+    start = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n"
+    assert (shown(tokenizer, group), group.sizes) == (f"{start}{first}|{later}|{second}", (2, 1))
+    assert shown(tokenizer, group.last_turns()) == f"{start}{later}|{second}"
 
 
 @pytest.mark.parametrize(
     ("style", "stops"),
-    [(None, ["<eos>"]), ("chatml", ["<eos>", "<|im_end|>"]), ("llama3", ["<eos>", "<|eot|>"]), ("mistral", ["<eos>"])],
+    [
+        (None, ["<eos>"]),
+        ("chatml", ["<eos>", "<|im_end|>"]),
+        ("llama3", ["<eos>", "<|eom|>", "<|eot|>"]),
+        ("mistral", ["<eos>"]),
+    ],
 )
 def test_the_stop_tokens_are_the_eos_and_the_end_of_a_turn_and_are_trained_on(style, stops):
     tokenizer = chat_tokenizer(style)
@@ -275,36 +283,6 @@ def test_the_encoder_gives_the_tokens_of_training(chatml):
     for prompt in ("the film ", chat("a", "b", "c")):
         (trained,) = groups([{"prompt": prompt, "chosen": "was", "rejected": "bad"}], chatml, pairs=True)
         assert encoder.group(prompt, ["was", "bad"]) == trained
-
-
-def ready(prefix, *sides):
-    return Group(tuple(range(1, prefix + 1)), tuple(Continuation(tuple(ids), tuple(weights)) for ids, weights in sides))
-
-
-def test_a_long_row_loses_its_end_and_one_left_without_a_trained_token_is_dropped():
-    rows = [
-        ready(2, ([7, 8, 9], [1, 1, 1])),
-        ready(4, ([7], [1])),
-        ready(2, ([7, 8, 9], [1, 0, 1])),
-        ready(3, ([7], [1])),
-    ]
-    kept = groups(rows, None, max_length=4)
-    assert list(kept) == [ready(2, ([7, 8], [1, 1])), ready(2, ([7], [1])), rows[3]]
-    assert str(kept.report) == (
-        "3 rows of groups: 4 read, 2 cut (longer than max_length), 1 dropped (no trained token within max_length)"
-    )
-    with pytest.raises(CoachError, match=r"every row was dropped .*within the model's limit: 4.*Raise max_length"):
-        groups(rows, None, limit=2)
-
-
-def test_a_pair_that_differs_only_past_the_limit_is_dropped():
-    rows = [ready(1, ([7, 8, side], [1] * 3), ([7, 8, 9], [1] * 3)) for side in (5, 9)] + [
-        ready(1, ([7], [1]), ([8], [1]))
-    ]
-    assert groups(rows, None, pairs=True, max_length=3).report.dropped == {
-        "both sides are the same within max_length": 1,
-        "both sides are the same": 1,
-    }
 
 
 def test_a_long_prompt_loses_its_beginning_but_not_its_bos():
