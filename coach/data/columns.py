@@ -1,5 +1,6 @@
 """The names that a row's parts go by, and a row that knows which of its columns have been read."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,7 @@ _FOLDED = {*PROMPTS, *REPLIES, *summaries.COLUMNS, "chosen", "rejected", "text",
 _MAPPABLE = {*_FOLDED, "context", "label", "chat_template_kwargs"}
 _KNOWN = {*_MAPPABLE, *OTHER_PROMPTS, *CHOSEN, *REJECTED, *id_rows.COLUMNS, "segments"} - {"label"}
 _HEADERS_KEPT = 256
+_WORD_GAP = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z])")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Columns:
 
     def is_known(self, name: str) -> bool:
         """Whether a layout is recognised by a column of this name."""
-        return fold(name) in _KNOWN or fold(name) in self._ours
+        return _snake_case(name) in _KNOWN or fold(name) in self._ours
 
     def header(self, keys: tuple[Any, ...]) -> Header:
         """What these names mean. Most rows of a file have the same ones."""
@@ -91,7 +93,10 @@ class Columns:
             if name in into:
                 raise CoachError(f"two columns are named {folded!r}, apart from case and spaces: rename one")
             into[name] = key
-        by_fold = {fold(name): key for name, key in named.items()} | mapped
+        by_fold: dict[str, Any] = {}
+        for name in sorted(named, key=lambda name: name not in _FOLDED):
+            by_fold.setdefault(_snake_case(name), named[name])
+        by_fold |= mapped
         media, marks = [*filter(is_media, named)], [name for name in by_fold if name in MARKS or name in LABELS]
         return Header(named | mapped, by_fold, mapped, media, marks)
 
@@ -121,6 +126,10 @@ class Row:
         """Whether the row has no value under this name."""
         return name is None or is_blank(self.cells.get(name))
 
+    def named(self) -> dict[str, Any]:
+        """All cells, by the names that rewards know them by."""
+        return {name: self._value[key] for name, key in self.header.named.items()}
+
     def take(self, name: str) -> Any:
         """A cell, which now counts as read."""
         self.read.add(name)
@@ -133,3 +142,8 @@ class Row:
         read = {self.header.folded.get(name) for name in self.read}
         columns = (str(key) for key, cell in self._value.items() if key not in read and not is_blank(cell))
         return (*columns, *sorted(self.unread_keys))
+
+
+def _snake_case(name: str) -> str:
+    """`System Prompt` and `systemPrompt` are `system_prompt`."""
+    return fold(name) if fold(name) in _KNOWN else _WORD_GAP.sub("_", name.strip()).lower()

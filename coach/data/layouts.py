@@ -24,7 +24,7 @@ from coach.data.marks import number_in, weight_by
 from coach.data.messages import decoded, has_turns, to_content, to_messages
 from coach.data.pairs import after_prompt, is_dialogue, opens_reply, split_dialogues, split_messages, split_texts
 from coach.data.prompt_parts import is_verl, open_request, prompt_of, template_kwargs_of, tools_of, with_system
-from coach.data.records import Content, Example, Span
+from coach.data.records import Content, Example, Message, Span
 from coach.errors import CoachError
 
 
@@ -92,7 +92,7 @@ class Layouts:
             return "segments", _segments(row.take("segments"))
         if source:
             return _prompt_and_reply(row, source)
-        names = [name if fold(name) in cells else f"{name} (null)" for name in row.header.named]
+        names = [name if cell is not None else f"{name} (null)" for name, cell in row.named().items()]
         raise CoachError(
             f"no layout has the columns {', '.join(names[:20]) or '(none)'}{' and more' * (len(names) > 20)}. A row "
             "needs messages, conversations, instruction, prompt, question, text, or chosen and rejected; map other "
@@ -102,9 +102,10 @@ class Layouts:
     def _pair(self, row: Row, source: str | None, worse: str) -> tuple[str, Example] | None:
         better = row.first(CHOSEN)
         # A table that mixes pairs with other rows leaves both cells of those empty.
-        if row.is_blank(better) and row.is_blank(worse) and (not better or row.filled((*REPLIES, *CONVERSATIONS))):
+        answered = row.filled((*REPLIES, *CONVERSATIONS))
+        if row.is_blank(better) and row.is_blank(worse) and (answered or (better, worse) != ("chosen", "rejected")):
             return None
-        if not better or (row.is_blank(better) and worse != "rejected" and row.filled((*REPLIES, *CONVERSATIONS))):
+        if not better or (row.is_blank(better) and worse != "rejected" and answered):
             return _reply_and_rejected(row, source, worse) if source and worse != "rejected" else None
         sides = _sides(row, better, worse)
         chosen, rejected = sides
@@ -112,6 +113,7 @@ class Layouts:
         if source in OTHER_PROMPTS and all(isinstance(side, str) and _opens(side, row.cells[source]) for side in sides):
             row.read.add(source)
             source = None
+        before = set(row.read)
         prompt = prompt_of(row, source) if source else None
         if isinstance(chosen, str) and isinstance(rejected, str):
             if prompt is None and is_dialogue(chosen) and is_dialogue(rejected):
@@ -120,9 +122,11 @@ class Layouts:
                 return "pairs with an implicit prompt", split_texts(chosen, rejected)
         elif isinstance(chosen, str) or isinstance(rejected, str):
             raise CoachError(f"{better} and {worse} must both be texts, or both be messages")
-        elif prompt is None or _repeats(prompt, chosen, rejected):
-            if source and prompt and not _texts(prompt) <= _texts(chosen + rejected):
-                row.read.remove(source)
+        elif prompt is None or _repeats(
+            prompt, chosen, rejected, question=is_text(decoded(row.cells[str(source)], "prompt"))
+        ):
+            if prompt and not _texts(prompt) <= _texts(chosen + rejected):
+                row.read = before
             shared, sides = split_messages(chosen, rejected)
             return "pairs with an implicit prompt", Example(with_system(row, shared), sides)
         return f"{PROMPTS.get(str(source), source)} pairs", after_prompt(prompt, sides, may_prefill=source == "prompt")
@@ -130,12 +134,13 @@ class Layouts:
 
 def _other_source(row: Row, column: str | None) -> str | None:
     """Where the prompt is, in a row that has nothing under the usual names."""
-    if column in row.header.mapped or (column == "instruction" and is_text(row.cells.get("input"))):
+    if column in row.header.mapped:
         return column
     if "input" in row.cells:
         open_request(row)
     others = [name for name in row.filled(OTHER_PROMPTS) if is_text(row.cells[name]) or has_turns(row.cells[name])]
-    return next(iter(row.filled(PROMPTS) or others), column)
+    found = next(iter(row.filled(PROMPTS) or others), column)
+    return column if (column, found) == ("instruction", "input") and is_text(row.cells["input"]) else found
 
 
 def _prompt_and_reply(row: Row, source: str) -> tuple[str, Example]:
@@ -143,7 +148,8 @@ def _prompt_and_reply(row: Row, source: str) -> tuple[str, Example]:
     layout = "verl" if is_verl(row, source) else PROMPTS.get(source, source)
     if source in CONVERSATIONS and not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant":
         return layout, Example(prompt[:-1], [prompt[-1:]], whole=True)
-    if not (reply := row.first(REPLIES, blank_last=False)):
+    # An empty completion is a sample that failed, and the `answer` beside it is no stand-in.
+    if not (reply := row.first(REPLIES, blank_last=source != "prompt")):
         if source in CONVERSATIONS:
             return layout, Example(prompt, [[]], whole=True)
         return layout, Example(prompt, prefill=source == "prompt" and opens_reply(prompt, []))
@@ -185,10 +191,10 @@ def _sides(row: Row, *names: str) -> list[Content]:
     return [to_content(cell, name, row.unread_keys) for name, cell in zip(names, cells, strict=True)]
 
 
-def _repeats(prompt: Content, chosen: Content, rejected: Content) -> bool:
-    """Whether both sides are whole conversations, beside a column with their prompt."""
-    if isinstance(prompt, str):
-        return bool(chosen) and not isinstance(chosen, str) and chosen[0]["role"] != "assistant"
+def _repeats(prompt: Content, chosen: list[Message], rejected: list[Message], *, question: bool) -> bool:
+    """Whether both sides are whole conversations, beside a column with their prompt or only its `question`."""
+    if isinstance(prompt, str) or (question and not any(turn["role"] == "assistant" for turn in prompt)):
+        return bool(chosen) and chosen[0]["role"] != "assistant"
     return bool(prompt) and prompt[:1] == chosen[:1] == rejected[:1]
 
 
@@ -197,7 +203,8 @@ def _opens(side: str, prompt: Any) -> bool:
 
 
 def _texts(content: Content) -> set[str]:
-    return {content.strip()} if isinstance(content, str) else {turn["content"].strip() for turn in content}
+    turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    return {turn["content"].strip() for turn in turns if turn["role"] != "system"}
 
 
 def _segments(cell: Any) -> Example:

@@ -75,10 +75,11 @@ def detailed(text: str, details: Any, what: str) -> list[Piece]:
 
 def _range(detail: Any, what: str) -> tuple[int, int, float]:
     fields = {key: value for key, value in detail.items() if value is not None} if isinstance(detail, Mapping) else {}
-    begin, end, marks = fields.get("begin_offset"), fields.get("end_offset"), pop_marks(fields, what)
-    if not (isinstance(begin, int) and isinstance(end, int) and 0 <= begin <= end and marks):
+    begin, end = (number_in(fields.get(key)) for key in ("begin_offset", "end_offset"))
+    marks = pop_marks(fields, what)
+    if begin is None or end is None or not (marks and begin.is_integer() and end.is_integer() and 0 <= begin <= end):
         raise CoachError(
             f"each entry in the train_detail of {what} needs a begin_offset, an end_offset that is no smaller, and "
             f"train, not {brief(detail)}"
         )
-    return begin, end, combined(marks)
+    return int(begin), int(end), combined(marks)

@@ -152,6 +152,8 @@ SYSTEM = [{"role": "system", "content": "s"}]
         ({"query": "q", "chat_history": [["a", "b"]]}, chat("a", "b", "q"), ()),
         ({"input": "q", "instructions": "s"}, SYSTEM + chat("q"), ()),
         ({"prompt": "q", "system_prompt": "s"}, SYSTEM + chat("q"), ()),
+        ({"prompt": "q", "System Prompt": "s"}, SYSTEM + chat("q"), ()),
+        ({"prompt": "q", "systemPrompt": "s"}, SYSTEM + chat("q"), ()),
         ({"prompt": "<s> q", "system_prompt": "s"}, "<s> q", ()),
         ({"messages": chat("q"), "system": [text("s")]}, SYSTEM + chat("q"), ()),
         ({"messages": SYSTEM + chat("q"), "system": "s"}, SYSTEM + chat("q"), ()),
@@ -283,6 +285,18 @@ def test_a_pairs_prompt_ends_before_its_replies(row, prompt, sides):
     assert reading.example.completions == (sides or [row["chosen"], row["rejected"]])
 
 
+def test_a_question_that_whole_sides_do_not_hold_is_named():
+    sides = {"chosen": ASKED + B, "rejected": ASKED + C}
+    for more, unread in (({"question": "a "}, ()), ({"question": "a", "context": "x"}, ("question", "context"))):
+        reading = read(sides | more | {"system": "s"})
+        assert (reading.example, reading.unread) == (Example(SYSTEM + ASKED, [B, C]), unread)
+
+
+def test_an_empty_cell_gives_way_to_no_column_that_means_something_else():
+    assert read({"prompt": "a", "completion": "", "answer": "18"}).example.completions == [""]
+    assert read({"body": "", "prompt": "a"}, columns={"question": "body"}).example.prompt == chat("")
+
+
 def test_openais_pair_has_its_tools():
     (row,) = cases("openai-preference")
     reading = read(row | {"input": row["input"] | {"tools": TOOLS, "parallel_tool_calls": True}})
@@ -328,6 +342,7 @@ def test_json_that_is_not_only_messages_stays_text():
 FILES = {
     **{name: cases(name) for name in ("kto-label", "turn-flags", "openai-preference", "content-blocks")},
     "unread-columns": [case["row"] for case in cases("unread-columns")],
+    "mixed": [*cases("kto-label"), cases("unread-columns")[2]["row"], *cases("openai-preference")],
     "blocks": [ANTHROPIC, RESPONSES],
     "prompts": [
         {"prompt": chat("a", "It"), "completion": B, "chat_template_kwargs": {"x": 1}},
