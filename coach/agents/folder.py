@@ -1,24 +1,32 @@
 """The pipeline's run folder. A stage is finished when its file is there, and a file appears whole or not at all."""
 
-import hashlib
 import json
 import shutil
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from coach.config.agent import IPRConfig
 from coach.config.training import FREE_ON_RESUME
 from coach.errors import CoachError
-from coach.runs import files, logs
+from coach.runs import checkpoint, exports, files, logs
+from coach.runs.card import Card
 from coach.runs.folder import RunFolder
-from coach.runs.settings import as_stored, differences
+from coach.runs.settings import as_stored
+from coach.strategies import signals
 from coach.strategies.world import World
-from coach.trainers.identity import check_ranks_agree
+from coach.trainers.identity import VERSION, check_ranks_agree, differing, without_places
+from coach.trainers.migration import defaults_of, migrated
+from coach.trainers.starting import check_changes
 
 _FREE = FREE_ON_RESUME - {"max_steps", "epochs"} | {"rounds", "worked_example"}
 """What may change on a resume. A round's length may not, since later rounds build on it, but more rounds may follow."""
+
+_PARTS = ".parts"
+"""The folder for what the stage in progress has done so far."""
 
 
 class StageFolder:
@@ -27,16 +35,18 @@ class StageFolder:
     def __init__(self, world: World, say: Callable[[str], None]) -> None:
         self._world, self._say, self._is_open = world, say, False
 
-    def open(self, path: str, settings: Mapping[str, Any], contents: Callable[[], Mapping[str, Any]]) -> None:
+    def open(self, config: IPRConfig, settings: Mapping[str, Any], contents: Callable[[], Mapping[str, Any]]) -> None:
         """Lock the folder and write the settings, unless it holds something else.
 
-        `contents` gives what the settings only name, such as the data.
+        `contents` gives fingerprints of what the settings only name, such as the data.
         """
-        self.path, self._run = Path(path), RunFolder(path)
+        self.path, self._run = Path(str(config.output)), RunFolder(str(config.output))
         try:
             self._world.once(self._run.lock)
-            identity = self._identity(settings, contents())
-            self._world.once(lambda: self._start(settings, identity))
+            identity = {"trainer": "IPRPipeline", "version": VERSION} | without_places(settings, _FREE)
+            identity = as_stored(identity | dict(contents()))
+            check_ranks_agree(identity | {"rounds": config.rounds}, self._world)
+            self._world.once(lambda: self._start(config, settings, identity))
         except BaseException:
             self.close()
             raise
@@ -51,27 +61,28 @@ class StageFolder:
         """Record that a callback let no round follow this one."""
         self._world.once(lambda: self._run.note_end(last_round, early=True))
 
-    def _identity(self, settings: Mapping[str, Any], contents: Mapping[str, Any]) -> dict[str, Any]:
-        fixed = {name: value for name, value in settings.items() if name not in _FREE}
-        digests = {name: _digest(content) for name, content in contents.items()}
-        identity = as_stored({"trainer": "IPRPipeline"} | fixed | digests)
-        check_ranks_agree(identity | {"rounds": settings["rounds"]}, self._world)
-        return identity
-
-    def _start(self, settings: Mapping[str, Any], identity: dict[str, Any]) -> None:
+    def _start(self, config: IPRConfig, settings: Mapping[str, Any], identity: dict[str, Any]) -> None:
+        done, changed = len(list(self.path.glob("round-*/test.json"))) - 1, {}
         if (record := self._run.record()) is None:
             files.remove(self.path / "experts.json")  # of a start that got no further, perhaps with other settings
         elif record["identity"].get("trainer") != identity["trainer"]:
             raise CoachError(f"{self.path} holds a run of another command: give a new output")
-        elif changed := differences(record["identity"], identity):
-            raise CoachError(
-                f"the run in {self.path} and this one differ in {changed}. Go back to its settings, or give a new "
-                "output. To start that from this run's SFT model, give the model as pretrain, with sft_epochs 0"
-            )
-        elif (done := len(list(self.path.glob("round-*/test.json"))) - 1) > settings["rounds"]:
+        elif self._run.holds_model() and not (self.path / "round-0/trained.json").exists():
+            raise CoachError(f"{self.path} holds a model, but no longer the rounds that made it: give a new output")
+        elif done > config.rounds:
             raise CoachError(f"the run in {self.path} has finished {done} rounds: set rounds to that or more")
-        # A resume cuts the log after `resumed_at`. This log is written whole with each report, so it needs no cut.
-        self._run.start(settings, {"identity": identity}, resumed_at=2**63)
+        else:
+            changed = differing(migrated(record["identity"], identity, config, _FREE), identity)
+            instead = (
+                "give a new output. To start that from this run's SFT model, give it as pretrain, with sft_epochs 0"
+            )
+            check_changes(changed, record["identity"], config, instead)
+            self._run.adopt_exports()
+            record |= {"defaults": defaults} if (defaults := defaults_of(record, config)) else {}
+        if changed or record is None:
+            files.remove(self.path / _PARTS)
+        # A resume cuts the log after the step that it is given. This log is written whole with each report.
+        self._run.start(settings, (record or {}) | {"identity": identity}, 2**63, changed, {"round": done + 1})
 
     def has(self, name: str) -> bool:
         """Whether the file or folder `name` is there."""
@@ -82,12 +93,20 @@ class StageFolder:
     def stage(self, name: str, work: Callable[[], Any]) -> Any:
         """The JSON data in the file `name`. All ranks `work` it out first if it is not there."""
         if not self.has(name):
+            self._world.each(signals.check)
             self.write(name, content := work())
+            self._world.once(lambda: files.remove(self.path / _PARTS))
             began, self._clock = self._clock, time.monotonic()
             timed = {"stage": name, "seconds": self._clock - began}
             self._world.once(lambda: logs.append(self.path / logs.STAGES, [timed]))
             rows = f"{len(content):,} rows, " if isinstance(content, list) else ""
             self._say(f"Wrote {name} ({rows}{self._clock - began:.1f} s)")
+        return self.read(name)
+
+    def part(self, key: str, work: Callable[[], Any]) -> Any:
+        """As `stage`, for a part of one. It is kept until that is finished."""
+        if not self.has(name := f"{_PARTS}/{key}.json"):
+            self.write(name, work())
         return self.read(name)
 
     def read(self, name: str) -> Any:
@@ -107,32 +126,35 @@ class StageFolder:
 
     def write_text(self, name: str, text: Callable[[], str]) -> None:
         """Write what `text` gives on rank 0."""
+        self._world.once(lambda: files.write_text(self.path / name, text()))
 
-        def write() -> None:
-            with files.replacing(self.path / name) as staged:
-                staged.write_text(text(), encoding="utf-8", errors="backslashreplace")
-
-        self._world.once(write)
-
-    def publish(self, results: Mapping[str, Any], best: Path) -> None:
+    def publish(self, results: Mapping[str, Any], best: Path, card: Card) -> None:
         """Write results.json, after the log and the copies of what the run in the folder `best` gave."""
         before = self.read("results.json") if self.has("results.json") else {}
 
         def copy(name: str) -> None:
-            stale = before.get("best_round") != results["best_round"] or not (self.path / name).exists()
-            if stale and (best / name).exists():
-                with files.replacing(self.path / name) as staged:
-                    shutil.copytree(best / name, staged)
+            stale = before.get("best_round") != results["best_round"] or not exports.is_whole(self.path / name)
+            if stale and exports.holds_weights(best / name):
+                with exports.updating(self.path / name) as staged:
+                    shutil.copytree(best / name, staged, dirs_exist_ok=True, ignore=shutil.ignore_patterns("README.md"))
+                    card.write(staged, f"round {results['best_round']}")
 
-        for name in ("model", "adapter"):
+        for name in exports.NAMES:
             self._world.once(partial(copy, name))
         if before != results:
             self._join_metrics(len(results["rounds"]))
             self.write("results.json", results)
 
-    def remove(self, name: str) -> None:
-        """Remove the file or folder `name` if it is there."""
-        self._world.once(lambda: files.remove(self.path / name))
+    def remove_checkpoints(self, name: str) -> None:
+        """Remove those of the training in the folder `name`."""
+
+        def remove(parent: Path) -> None:
+            for path in checkpoint.find(parent).values():
+                checkpoint.remove(path)
+            with suppress(OSError):  # it is gone, or a user's files are left
+                parent.rmdir()
+
+        self._world.once(partial(remove, RunFolder(self.path / name).checkpoints))
 
     def _join_metrics(self, rounds: int) -> None:
         """Write the logs of the first `rounds` rounds as one, in which the steps count on."""
@@ -144,7 +166,3 @@ class StageFolder:
             return "".join(json.dumps(row) + "\n" for row in rows)
 
         self.write_text(logs.METRICS, text)
-
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]

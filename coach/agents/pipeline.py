@@ -1,6 +1,7 @@
 """IPR from end to end: SFT, evaluate, and then rounds of explore, score, pair, train and evaluate."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,19 +14,26 @@ from coach.agents.inputs import Inputs
 from coach.agents.learning import Learner
 from coach.agents.loader import Loader
 from coach.agents.pairs import make_pairs, sides_to_score
-from coach.agents.player import Player
+from coach.agents.player import CHUNK, Player
 from coach.agents.records import Row, State, Trajectory, from_turns, state_of
 from coach.callbacks import Callback
 from coach.callbacks.progress import say
 from coach.callbacks.rounds import RoundHooks
 from coach.config.agent import IPRConfig
+from coach.config.base import PRIVATE
 from coach.data.order import drawn
 from coach.environments.base import EnvironmentFactory
+from coach.environments.records import Start
 from coach.errors import CoachError
-from coach.models import load_tokenizer
+from coach.models import adapter, load_tokenizer, loading, origin
 from coach.runs.card import Card
 from coach.runs.report.page import REPORT, write_own_report
-from coach.strategies import Strategy
+from coach.runs.settings import shown
+from coach.strategies import Strategy, signals
+from coach.trainers.identity import CONFIG, digest, of_code
+from coach.trainers.messages import way_on
+from coach.trainers.migration import with_stored_defaults
+from coach.watchdog import set_kill_note
 
 
 class IPRPipeline:
@@ -47,7 +55,10 @@ class IPRPipeline:
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self._strategy, self._world = strategy, strategy.world
-        tokenizer = load_tokenizer(config.pretrain) if tokenizer is None else tokenizer
+        config = with_stored_defaults(config).with_rates(
+            lora=bool(config.lora_rank or adapter.is_adapter(config.pretrain))
+        )
+        tokenizer = load_tokenizer(config.pretrain, **config.source_options()) if tokenizer is None else tokenizer
         self._inputs = Inputs.read(make_env, data, config, self._world)
         self.config = config
         self._folder = StageFolder(self._world, self._say)
@@ -63,8 +74,14 @@ class IPRPipeline:
         self.config = replace(self.config, output=output)
         settings = asdict(self.config) | resolved
         self._card = Card.of(settings, {"trainer": type(self).__name__}, self.config.pretrain)
-        self._folder.open(output, settings, lambda: self._inputs.contents | self._learner.contents())
+        self._folder.open(self.config, settings, self._contents)
         return self
+
+    def _contents(self) -> Row:
+        """What the settings only name."""
+        contents = {name: digest(one) for name, one in (self._inputs.contents | self._learner.contents()).items()}
+        contents[CONFIG + "pretrain"] = origin.result_settings(loading.load_config(self.config.pretrain))
+        return contents | of_code("env", self._inputs.make_env, self._world, not hasattr(self.config, "env_args"))
 
     def __exit__(self, *_: object) -> None:
         self._folder.close()
@@ -72,7 +89,31 @@ class IPRPipeline:
 
     def run(self) -> Row:
         """All that is still to do. Gives the content of results.json."""
-        with self._world.naming_lost_ranks(), self._hooks.running(self.config):
+        for line in way_on(self.config.output):
+            set_kill_note(line)
+        try:
+            with signals.deferred(), self._world.rescuing(self._say_way_on):
+                found = self._run()
+                self._world.each(signals.check)
+        except signals.Interrupted as interruption:
+            raise signals.ending(interruption.args[0]) from None
+        if not any(one["steps"] for one in found["rounds"]) and len(found["rounds"]) > 1:
+            raise CoachError(
+                "the run made no update: it has no SFT, and no round had a pair to learn from. Lower traj_threshold "
+                "and step_threshold, or give tasks in which the agent and the expert differ"
+            )
+        path = self._folder.path
+        if len(found["rounds"]) > self.config.rounds:
+            self._say(f"The run is finished. {results.best_line(found)}. The model is in {path / 'model'}")
+        else:
+            self._say(f"The run is stopped. {results.best_line(found)}. The model is in {path / 'model'}")
+            self._say_way_on()
+        if self._reported:
+            self._say(f"The report is in {path / REPORT}")
+        return found
+
+    def _run(self) -> Row:
+        with self._hooks.running(self.config):
             if not self._folder.has(f"round-{self.config.rounds}/test.json"):
                 self._say(self._opening())
             for number in range(self.config.rounds + 1):
@@ -86,11 +127,7 @@ class IPRPipeline:
                     self._say(results.round_line(self.report()["rounds"][number]))
                 self._hooks.end_round(number, partial(self._round, number))
             found = self.report()
-            path = self._folder.path
-            reported = self.config.report and self._world.once(lambda: write_own_report(path))
-        self._say(f"The run is finished. {results.best_line(found)}. The model is in {path / 'model'}")
-        if reported:
-            self._say(f"The report is in {path / REPORT}")
+            self._reported = self.config.report and self._world.once(lambda: write_own_report(self._folder.path))
         return found
 
     def experts(self) -> list[Row]:
@@ -114,7 +151,7 @@ class IPRPipeline:
             return trained | {"model_round": number}
 
         found = self._stage(number, "trained", work, first=0)
-        self._folder.remove(f"round-{number}/training/checkpoints")  # they only serve to resume it
+        self._folder.remove_checkpoints(f"round-{number}/training")  # they only serve to resume it
         return found
 
     def evaluate(self, number: int, split: str) -> list[Row]:
@@ -171,18 +208,17 @@ class IPRPipeline:
         about: Row = {"validation_tasks": len(tasks.validation), "test_tasks": len(tasks.test)}
         about |= {"expert_trajectories": len(rewards), "expert_reward": fmean(rewards)}
         found = results.summary([self._round(number) for number in range(finished)], **about)
-        self._folder.publish(found, self._run_of(found["best_round"]))
-        self._world.once(lambda: self._card.write_into_run(self._folder.path, f"round {found['best_round']}"))
+        self._folder.publish(found, self._run_of(found["best_round"]), self._card)
         return found
 
     def _opening(self) -> str:
         config, strategy, world, tasks = self.config, self._strategy, self._world, self._inputs.tasks
         stages = f"{'SFT and ' * bool(config.sft_epochs)}{config.rounds} round{'s' * (config.rounds != 1)}"
         return (
-            f"actor: {config.pretrain}\n"
+            f"actor: {shown('pretrain', config.pretrain).replace(PRIVATE, 'a local model')}\n"
             f"tasks: {len(tasks.validation):,} for validation, {len(tasks.test):,} for the test\n"
             f"{stages} under {strategy.name}, in {strategy.precision}, on {world.size} x {world.device.type}, "
-            f"into {config.output}"
+            f"into {config.output}\n{''.join(way_on(config.output, 'If it ends early, to go on'))}"
         )
 
     def _round(self, number: int) -> Row:
@@ -212,18 +248,41 @@ class IPRPipeline:
     def _known(self, number: int) -> dict[State, float]:
         """The step rewards of the rounds up to `number`. The SFT model gave them all, so none is ever out of date."""
         rows = (row for earlier in range(1, number + 1) for row in self.step_rewards(earlier))
-        return {state_of(row["id"], from_turns(row["actions"])): row["step_reward"] for row in rows}
+        return {
+            state_of(row["id"], from_turns(row["actions"])): row["step_reward"]
+            for row in rows
+            if row["step_reward"] is not None
+        }
 
     def _run_of(self, number: int) -> Path:
         """The folder of the training that gave the round's model."""
         return self._folder.path / f"round-{self.train(number)['model_round']}/training"
 
     def _play(self, number: int, *, greedy: bool) -> playing.Play:
-        return partial(self._player.play, partial(self._loader.to_play, self._run_of(number)), greedy=greedy)
+        """Many episodes are played in chunks, each of which is stored, so that a kill loses one at most."""
+        run = self._run_of(number)
+        play = partial(self._player.play, partial(self._loader.to_play, run), greedy=greedy)
+
+        def in_chunks(starts: Sequence[Start]) -> list[Trajectory]:
+            if len(starts) <= CHUNK:
+                return play(starts)
+            played: list[Trajectory] = []
+            for chunk in (starts[first : first + CHUNK] for first in range(0, len(starts), CHUNK)):
+                key = digest([run.parent.name, greedy, [asdict(start) for start in chunk]])
+                rows = self._folder.part(key, lambda: [one.row() for one in play(chunk)])  # noqa: B023
+                played += map(Trajectory.from_row, rows)
+                self._say(f"{len(played):,} of {len(starts):,} episodes")
+            return played
+
+        return in_chunks
 
     def _validation_reward(self, model: Any) -> float:
         play = partial(self._player.play, lambda: model, greedy=True)
-        return fmean(one.reward for one in playing.evaluate(play, self._inputs.tasks.validation))
+        return fmean(one.reward for one in playing.evaluate(play, self._inputs.tasks.validation) if one.scored)
+
+    def _say_way_on(self, error: BaseException | None = None) -> None:
+        with suppress(OSError):  # the terminal may be gone
+            say(*way_on(self.config.output) if self._world.rank == 0 else ())
 
     def _say(self, message: str) -> None:
         if self._world.rank == 0 and self.config.progress:

@@ -57,12 +57,14 @@ class Trajectory:
     invalid: int = 0
     error: str | None = None
     tools: list[Row] = field(default_factory=list)
+    scored: bool = True
+    """False if the environment failed and there is no error_penalty, so that its reward means nothing."""
 
     @classmethod
     def of(cls, episode: Episode) -> "Trajectory":
         """The episode without its tokens."""
         own = episode.reward, episode.ending, episode.invalid, episode.error
-        return cls(episode.task, episode.messages, episode.first_sampled, *own)
+        return cls(episode.task, episode.messages, episode.first_sampled, *own, scored=episode.scored)
 
     @property
     def places(self) -> list[int]:
@@ -76,7 +78,8 @@ class Trajectory:
 
     def row(self) -> Row:
         """A row of IPR's expert data, with the other fields beside."""
-        rest = {name: value for name, value in _without(vars(self), "task", "messages").items() if value != []}
+        own = _without(vars(self), "task", "messages", *["scored"] * self.scored)
+        rest = {name: value for name, value in own.items() if value != []}
         return {"id": self.task} | rest | {"conversations": to_turns(self.messages)}
 
     @classmethod

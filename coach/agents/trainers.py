@@ -11,8 +11,6 @@ from torch import Tensor
 from coach.agents.rows import PairRows
 from coach.data import Group, Rows
 from coach.data.batching import MicroBatch
-from coach.runs import checkpoint
-from coach.strategies.checkpointing import first_intact, load_checkpoint
 from coach.trainers import DPOTrainer, SFTTrainer
 from coach.trainers.objective import Objective, Term
 from coach.trainers.records import Evaluation
@@ -27,11 +25,13 @@ class BestSFTTrainer(SFTTrainer):
         self.fit(rows)
         best = int(self._position.best.get("step", self.step))
         if best != self.step:
-            assert self._store.folder is not None
-            found = first_intact([checkpoint.path_of(self._store.folder.checkpoints, best)], self._world)
-            load_checkpoint(*found, self._world, self.optimizers)
-            self._store.export("the best evaluation")
+            self._store.keep(best, is_current=False)
+            if not self._store.has_export():  # an earlier release wrote the last model first
+                self._write_model()
         return best
+
+    def _finish(self) -> None:
+        self.keep_step(int(self._position.best.get("step", self.step)))
 
     def _has_evaluation(self, data: Mapping[str, Any]) -> bool:
         return True
@@ -51,6 +51,8 @@ class PooledTrainer(DPOTrainer):
     def fit(self, data: PairRows, eval_data: None = None, resume_from: str | Path | None = None) -> None:
         """Train on what `pair_rows` gave."""
         self._data = data
+        assert self._reference is not None
+        self._reference.keep_loaded_adapters()  # those of SFT, while the policy has the last round's
         super().fit(data.rows, eval_data, resume_from)
 
     def _sides(self, groups: list[Group], numbers: Sequence[int]) -> list[int]:

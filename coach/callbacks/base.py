@@ -40,6 +40,9 @@ class TrainerView(Protocol):
     def request_checkpoint(self, folder: str | Path | None = None) -> None:
         """Write `folder`/step-N, by default in the run folder, once the step in progress is done."""
 
+    def keep_step(self, step: int) -> None:
+        """Make the model of `step` the run's result. It is this step, or after a resume one that was kept before."""
+
     def check_checkpoint_folder(self, folder: str | Path) -> None:
         """Refuse a folder with later checkpoints of another run, which a resume would take for this one's."""
 
@@ -102,7 +105,7 @@ class Callback:
         """With the step's line of metrics.jsonl. What a callback adds to it is logged too."""
 
     def on_stop(self) -> None:
-        """The run ends early, by a signal or a request. A checkpoint can still be asked for."""
+        """The run ends early, by a signal, a request or an error. A checkpoint can still be asked for."""
 
     def on_pipeline_start(self) -> None:
         """Before an agent pipeline's work, after the state of an earlier start was loaded."""

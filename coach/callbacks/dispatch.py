@@ -2,11 +2,16 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from coach.callbacks.base import Callback
 from coach.callbacks.performance import PerformanceEvaluator
 from coach.errors import CoachError
+from coach.strategies.world import World
+from coach.watchdog import Wait
+
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 def reads_new_experience(callback: Callback) -> bool:
@@ -16,17 +21,25 @@ def reads_new_experience(callback: Callback) -> bool:
     return getattr(hook, "__func__", hook) not in blind
 
 
-class Callbacks:
-    """An error is held until `check`, which all ranks reach together."""
+def _overrides(callback: Callback, hook: str) -> bool:
+    method = getattr(callback, hook)
+    return getattr(method, "__func__", method) is not getattr(Callback, hook)
 
-    def __init__(self, callbacks: Sequence[Callback], **views: Any) -> None:
+
+class Callbacks:
+    """An error is held until `check`, which all ranks reach together. Every rank builds one and fires every hook."""
+
+    def __init__(self, callbacks: Sequence[Callback], world: World, **views: Any) -> None:
+        self._world = world
         self._named: dict[str, Callback] = {}
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         for callback in callbacks:
             if not isinstance(callback, Callback):
                 raise CoachError(f"a callback must be an instance of a subclass of Callback, not {callback!r}")
             kind = type(callback).__name__
             self._named[f"{kind}.{sum(name.startswith(f'{kind}.') for name in self._named)}"] = callback
+        used = [hook for hook in _HOOKS if any(_overrides(callback, hook) for callback in callbacks)]
+        self._used = set().union(*world.share(used))
         self.attach(**views)
 
     def attach(self, **views: Any) -> None:
@@ -36,12 +49,14 @@ class Callbacks:
                 setattr(callback, name, view)
 
     def fire(self, hook: str, *args: Any) -> None:
-        """Call `hook` on every callback."""
-        for callback in self._named.values():
-            try:
-                getattr(callback, hook)(*args)
-            except Exception as error:
-                self._error = self._error or error
+        """Call `hook` on every callback. It may take any time, and longer on one rank than on the others."""
+        with self._world.unhurried() if hook in self._used else nullcontext():
+            for callback in (callback for callback in self._named.values() if _overrides(callback, hook)):
+                try:
+                    with Wait(f"the callback {type(callback).__name__}'s {hook}"):
+                        getattr(callback, hook)(*args)
+                except (Exception, SystemExit) as error:
+                    self._error = self._error or error
 
     def check(self) -> None:
         """Raise the first error since the last check."""

@@ -16,6 +16,7 @@ _MODES = {"loss": "min", "reward": "max", "accuracy": "max", "margin": "max", "g
 class EarlyStopping(Callback):
     """Stops once `metric` has failed `patience` times in a row to beat its best by more than `min_delta`.
 
+    The run's model is then the best one, and not the last.
     `metric` is a name in metrics.jsonl: by default eval_reward, or else eval_loss. In an agent pipeline it is one of a
     round in results.json, by default validation_reward. `mode` says which way is better, where the name does not.
     """
@@ -44,6 +45,8 @@ class EarlyStopping(Callback):
             raise CoachError("EarlyStopping watches the evaluations: set eval_steps, or name a metric of the steps")
         if not self.trainer.resumed:
             self._reset()
+        if self._state["best_at"] is not None:
+            self.trainer.keep_step(self._state["best_at"])
         self._stop_if_due()
 
     def on_evaluate(self, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
@@ -94,6 +97,8 @@ class EarlyStopping(Callback):
         best, state["at"], state["name"] = state["best"], at, name
         if math.isfinite(value) and (best is None or self._sign(name) * (value - best) > self.min_delta):
             state |= {"best": value, "best_at": at, "misses": 0}
+            if not self.pipeline:
+                self.trainer.keep_step(at)
         else:
             state["misses"] += 1
         self._stop_if_due()

@@ -9,12 +9,21 @@ from tqdm import tqdm
 from coach.callbacks.base import Callback
 
 _SHOWN = ("loss", "reward", "kl", "accuracy")
-_ONLY_IF_ANY = ("eval_left_out", "eval_reward_failures", "eval_ending/context", "eval_ending/error")
+_ONLY_IF_ANY = (
+    "eval_left_out",
+    "eval_reward_failures",
+    "eval_ending/context",
+    "eval_ending/error",
+    "eval_checker_timeouts",
+    "eval_tool_errors",
+    "eval_cut_turns",
+)
 
 
-def say(message: str) -> None:
-    """Print a line without tearing the progress bar."""
-    tqdm.write(message, file=sys.stderr)
+def say(*lines: str) -> None:
+    """Print lines without tearing the progress bar."""
+    for line in lines:
+        tqdm.write(line, file=sys.stderr)
 
 
 class ProgressBar(Callback):

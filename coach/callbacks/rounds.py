@@ -26,7 +26,7 @@ class RoundHooks:
 
     def __init__(self, callbacks: Sequence[Callback], strategy: Strategy) -> None:
         self.strategy, self.round = strategy, 0
-        self._hooks, self._world, self._wanted = Callbacks(callbacks), strategy.world, bool(callbacks)
+        self._hooks, self._world, self._wanted = Callbacks(callbacks, strategy.world), strategy.world, bool(callbacks)
         self._path: Path | None = None
         self._stop_wish = False
 
@@ -68,8 +68,8 @@ class RoundHooks:
 
         def write() -> None:
             if self._path:
-                with files.replacing(self._path) as staged:
-                    staged.write_text(json.dumps({"round": self.round, "states": self._hooks.state_dict()}), "utf-8")
+                text = json.dumps({"round": self.round, "states": self._hooks.state_dict()})
+                files.write_text(self._path, text, private=True)
 
         self._world.once(write)
 

@@ -10,7 +10,7 @@ from coach.config.commands.training import GRPOCommand, OnlineCommand, PPOComman
 from coach.data import load_prompts, sources
 from coach.errors import CoachError
 from coach.experience.group_advantages import load_advantage
-from coach.models import Actor, Critic
+from coach.models import Actor, Critic, lora
 from coach.rewards import Reward, load_reward
 from coach.rewards.coverage import check_rows
 from coach.rewards.loading import RULES, critic_source, load_rewards, model_rewards, rules_for
@@ -25,7 +25,7 @@ S = TypeVar("S", bound=OnlineCommand)
 def ppo(settings: PPOCommand) -> None:
     """Train a policy and a critic."""
     training = OnlineTraining("ppo", settings)
-    strategy, ptx = training.strategy, None
+    strategy, settings, ptx = training.strategy, training.settings, None
     if settings.ptx_data:
         ptx = load_ptx(sources(*settings.ptx_data), training.tokenizer, settings, settings.seed, training.limit)
     if training.ends_as_dry_run():
@@ -33,6 +33,8 @@ def ppo(settings: PPOCommand) -> None:
     rewards, actor, reference = training.load_models()
     with strategy.model_init_context():
         critic = _load_critic(settings.for_critic())
+    if settings.critic_lr is None and (lr := training.given.lr_for(lora=bool(lora.adapters(critic)))) != settings.lr:
+        training.settings = settings = replace(settings, critic_lr=lr)
     (actor, actor_optim), (critic, critic_optim) = strategy.prepare(
         (actor, make_optimizer(actor, settings)), (critic, make_optimizer(critic, settings.for_critic()))
     )

@@ -10,10 +10,11 @@ from coach.cli.closing import say_next
 from coach.cli.dry_run import check_memory, start_ranks
 from coach.config.commands.training import TrainCommand
 from coach.config.training import check_eval_steps
-from coach.data import Rows, sources
-from coach.models import Actor, families, loading
+from coach.data import Encoder, Rows, sources
+from coach.models import Actor, adapter, families, loading
 from coach.runs.folder import RunFolder
 from coach.strategies import make_optimizer
+from coach.trainers.migration import with_stored_defaults
 
 S = TypeVar("S", bound=TrainCommand)
 
@@ -22,10 +23,12 @@ class Training(Generic[S]):
     """One run of the command `name`. All that can be checked without weights is checked before any are loaded."""
 
     def __init__(self, name: str, settings: S) -> None:
-        self.name, self.settings = name, settings
         self.strategy, self._callbacks = start_ranks(settings), load_callbacks(settings)
         if settings.output:
             self.strategy.world.once(RunFolder(settings.output).check)
+        self.name, self.given = name, with_stored_defaults(settings)
+        adapted = bool(settings.lora_rank or adapter.is_adapter(settings.pretrain))
+        self.settings = replace(self.given, lr=self.given.lr_for(lora=adapted))
         self.limit = families.position_limit(loading.load_config(settings.pretrain))
         self.tokenizer = loading.load_tokenizer(settings.pretrain)
         self.data: Rows[Any] | None = None
@@ -47,8 +50,10 @@ class Training(Generic[S]):
 
     def load_actor(self) -> Actor:
         """The model `pretrain`."""
+        settings = self.settings
+        stop_ids = Encoder(self.tokenizer, settings).stop_ids if self._is_chat else ()
         with self.strategy.model_init_context():
-            return Actor.from_pretrained(self.settings.pretrain, **self.settings.model_options())
+            return Actor.from_pretrained(settings.pretrain, stop_ids=stop_ids, **settings.model_options())
 
     def load_reference(self, name: str | None, actor: Actor) -> Actor | None:
         """The model `name`, or the one that `actor` starts as. None under LoRA, where `actor` holds that already."""
@@ -75,4 +80,9 @@ class Training(Generic[S]):
     def fit(self, trainer: Any, **options: Any) -> None:
         """Run `trainer` on the data, and say what to run next."""
         trainer.fit(self.data, eval_data=self.eval_data, resume_from=self.settings.resume_from, **options)
-        say_next(self.settings, self.strategy, chat=self.data is None or bool(self.data.report.conversations))
+        say_next(self.settings, self.strategy, chat=self._is_chat)
+
+    @property
+    def _is_chat(self) -> bool:
+        """Whether the run has conversations, as every one in an environment has."""
+        return self.data is None or bool(self.data.report.conversations)

@@ -1,16 +1,17 @@
 """The settings of the IPR pipeline, and those of its stages that follow from them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from coach.config.episodes import EpisodeConfig
 from coach.config.model import ModelConfig
 from coach.config.offline import DPOConfig
-from coach.config.strategy import OptimizerConfig
-from coach.config.training import Schedule
+from coach.config.strategy import OptimizerConfig, default_lr
+from coach.config.training import MAX_BATCH_SIZE, MAX_EPOCHS, Schedule
 from coach.errors import CoachError
 
-_SFT = ("sft_lr", "sft_batch_size", "sft_lr_schedule", "sft_warmup_ratio", "sft_eval_epochs")
+_SFT_LR, _MOST_ROUNDS = 2e-5, 1000
+_SFT = ("sft_batch_size", "sft_lr_schedule", "sft_warmup_ratio", "sft_eval_epochs")
 _STEP_PAIRS = ("step_threshold", "length_rule", "num_samples", "do_sample", "temperature", "top_k", "top_p")
 
 
@@ -21,8 +22,8 @@ class IPRConfig(DPOConfig, EpisodeConfig, ModelConfig, OptimizerConfig):
     sft_epochs: float = 3
     """Passes over the expert trajectories. With 0, pretrain is the SFT model."""
 
-    sft_lr: float = 2e-5
-    """SFT's learning rate at the schedule's peak."""
+    sft_lr: float | None = None
+    """SFT's learning rate at the schedule's peak. By default 2e-5, and ten times that under LoRA."""
 
     sft_batch_size: int = 48
     """Trajectories in a step of SFT."""
@@ -89,8 +90,10 @@ class IPRConfig(DPOConfig, EpisodeConfig, ModelConfig, OptimizerConfig):
     epochs: float | None = None
     """Passes over a round's pairs, if there is no max_steps. By default, 3."""
 
-    lr: float = 3e-6
-    """A round's learning rate at the schedule's peak."""
+    _full_lr = 3e-6
+
+    lr: float | None = None
+    """A round's learning rate at the schedule's peak. By default 3e-6, and ten times that under LoRA."""
 
     sft_coef: float = 1.0
     """The weight of the chosen side's negative log-likelihood in a round's loss."""
@@ -103,10 +106,15 @@ class IPRConfig(DPOConfig, EpisodeConfig, ModelConfig, OptimizerConfig):
         self._at_least(0, "sft_epochs", "sft_lr", "rounds", "traj_threshold", "step_threshold")
         self._at_least(1, "sft_batch_size", "explore_trajectories", "eval_tasks")
         self._within(0, 1, "sft_warmup_ratio")
+        self._within(1, MAX_BATCH_SIZE, "sft_batch_size")
+        self._within(0, MAX_EPOCHS, "sft_epochs")
+        self._within(0, _MOST_ROUNDS, "rounds")
         self._positive("sft_eval_epochs")
         self._refuse("in an agent pipeline", "eval_steps", "columns", "prompt_file", "max_prompt_length")
+        self._refuse("in an agent pipeline, whose stages read each other's models", "export_dtype", "adapter_only")
         if not self.sft_epochs:
-            self._refuse("with sft_epochs 0", *_SFT)
+            idle = _SFT if self.sft_lr == _SFT_LR else ("sft_lr", *_SFT)  # older runs' configs state that rate
+            self._refuse("with sft_epochs 0", *idle)
         if self.pairs == "outcome":
             self._refuse("with outcome pairs alone", *_STEP_PAIRS)
         if self.winner == "expert":
@@ -117,3 +125,8 @@ class IPRConfig(DPOConfig, EpisodeConfig, ModelConfig, OptimizerConfig):
             raise CoachError("from_scratch needs SFT of all weights: leave lora_rank out, and give sft_epochs above 0")
         if self.sft_lr_schedule == "noam" and not self.sft_warmup_ratio:
             raise CoachError("the noam schedule needs a warm-up: set sft_warmup_ratio")
+
+    def with_rates(self, *, lora: bool) -> Self:
+        """These settings with the default learning rates filled in, for a model with or without LoRA adapters."""
+        sft_lr = default_lr(_SFT_LR, lora=lora and self.sft_epochs > 0) if self.sft_lr is None else self.sft_lr
+        return replace(self, lr=self.lr_for(lora=lora), sft_lr=sft_lr)

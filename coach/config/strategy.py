@@ -35,7 +35,8 @@ class StrategyConfig(Config):
     """The loss scale to start from. By default 65536 in fp16, and no scaling otherwise."""
 
     timeout: float = 1800
-    """Seconds that a rank waits for the others before it gives up."""
+    """Seconds that a rank waits for the others before it gives up. The time that one spends in a reward, an environment
+    or a callback does not count."""
 
     deterministic: bool = False
     """Use only deterministic GPU kernels, so that a resumed run repeats the unbroken one bit for bit."""
@@ -112,8 +113,10 @@ class DryRunConfig(Config):
 class OptimizerConfig(Config):
     """The optimizer, AdamW."""
 
-    lr: float = 2e-5
-    """The learning rate at the schedule's peak."""
+    _full_lr = 2e-5
+
+    lr: float | None = None
+    """The learning rate at the schedule's peak. By default 2e-5, and ten times that under LoRA."""
 
     adam_beta1: float = 0.9
     """The decay of Adam's mean gradient."""
@@ -133,3 +136,12 @@ class OptimizerConfig(Config):
         self._positive("adam_eps")
         if max(self.adam_beta1, self.adam_beta2) >= 1:
             raise CoachError(f"adam_beta1 and adam_beta2 must be below 1, not {self.adam_beta1} and {self.adam_beta2}")
+
+    def lr_for(self, *, lora: bool) -> float:
+        """`lr`, or its default for a model with or without LoRA adapters."""
+        return default_lr(self._full_lr, lora=lora) if self.lr is None else self.lr
+
+
+def default_lr(full: float, *, lora: bool) -> float:
+    """The default rate of a job that trains all weights at `full`. Adapters start from nothing, and need more."""
+    return round(10 * full, 12) if lora else full

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from coach.config.data import DataConfig
+from coach.config.model import ExportConfig
 from coach.errors import CoachError
 
 Schedule = Literal["constant", "linear", "cosine", "exponential", "noam"]
@@ -14,7 +15,7 @@ MAX_EPOCHS = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(DataConfig):
+class TrainConfig(DataConfig, ExportConfig):
     """Training."""
 
     output: str | None = None
@@ -97,9 +98,9 @@ FREE_ON_RESUME = frozenset(
         # They change the length of the run, or what it records.
         *("max_steps", "epochs", "eval_steps", "eval_data", "save_steps", "keep_checkpoints", "progress"),
         *("eval_samples", "eval_greedy", "report", "dry_run", "dry_run_ranks", "dry_run_gpu_gib", "check_memory"),
-        *("callback", "callback_args", "save_minutes", "accept_changes"),
+        *("callback", "callback_args", "save_minutes", "accept_changes", "export_dtype", "adapter_only"),
         # They get a run past a failing reward or a slow environment.
-        *("reward_timeout", "on_reward_error", "env_timeout"),
+        *("reward_timeout", "on_reward_error", "env_timeout", "stall_timeout", "reward_retries"),
         # They change speed, memory and rounding.
         *("strategy", "precision", "initial_scale", "timeout", "deterministic", "tf32"),
         *("micro_batch_tokens", "cache_tokens", "cache_reference", "gradient_checkpointing"),
@@ -107,6 +108,7 @@ FREE_ON_RESUME = frozenset(
         *("parallel_episodes", "env_threads"),
         # They say where things are. What is there is compared instead.
         *("output", "resume_from", "data", "ptx_data", "pretrain", "reference", "critic"),
+        *("revision", "base", "trust_remote_code", "lora_train_tokens"),
     }
 )
 """The settings that may differ when a run goes on in its own folder."""

@@ -63,11 +63,6 @@ class Card:
         with files.replacing(path) as staged:
             staged.write_text(text, encoding="utf-8")
 
-    def write_into_run(self, run: Path, when: str) -> None:
-        """Put it into a run's model/ and, if it has one, adapter/."""
-        for folder in filter(Path.is_dir, (run / "model", run / "adapter")):
-            self.write(folder, when)
-
 
 def copy_card(adapter: Path, merged: Path) -> None:
     """Give the model that an adapter was merged into the adapter's card, if coach wrote one.

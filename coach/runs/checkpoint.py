@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -47,10 +47,9 @@ class Manifest:
     checksums: dict[str, str]
 
     def write(self, folder: Path) -> None:
-        """Write the manifest, with a checksum of its own."""
+        """Write the manifest, with a checksum of its own. It holds the arguments of a user's code."""
         content = json.loads(json.dumps({"format": FORMAT} | asdict(self)))
-        with files.replacing(folder / MANIFEST) as staged:
-            staged.write_text(json.dumps(content | {"checksum": _digest(content)}), encoding="utf-8")
+        files.write_text(folder / MANIFEST, json.dumps(content | {"checksum": _digest(content)}), private=True)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -58,6 +57,10 @@ class Manifest:
         try:
             content = json.loads((folder / MANIFEST).read_bytes())
             intact = content.pop("checksum") == _digest(content)
+        except PermissionError as error:
+            raise CoachError(
+                f"only its owner may read {folder / MANIFEST}: ask them for a copy or an export"
+            ) from error
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCheckpoint(f"the checkpoint {folder} is damaged: cannot read {MANIFEST} ({error})") from error
         if content.get("format", FORMAT) > FORMAT:
@@ -121,6 +124,21 @@ def candidates(path: Path) -> list[Path]:
     if not (found := find(path / "checkpoints") or find(path)):
         raise CoachError(f"there is no checkpoint at {path}: give a run folder, or a step-N folder in one")
     return list(found.values())
+
+
+def remove(folder: Path) -> None:
+    """Remove a checkpoint. Files that a user has put into it stay, in a folder whose name is no checkpoint's."""
+    own = {MANIFEST}
+    with suppress(CoachError):  # then none of its files is known
+        own.update(Manifest.read(folder).checksums)
+    if folder.is_symlink():
+        files.set_aside(folder, f"kept-{folder.name}")
+    elif own.issuperset(files.names_in(folder)):
+        files.discard(folder)
+    else:
+        kept = files.set_aside(folder, f"kept-{folder.name}")
+        for name in own:
+            (kept / name).unlink(missing_ok=True)
 
 
 def _digest(content: Mapping[str, Any]) -> str:

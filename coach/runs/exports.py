@@ -6,7 +6,6 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 
 from coach.runs import files
@@ -65,11 +64,6 @@ def is_whole(path: Path) -> bool:
     return holds_weights(path) and all((path / name).exists() for name in _noted(path) if name != _CARD)
 
 
-def written(path: Path) -> list[str]:
-    """The files in `path` that are as coach wrote them."""
-    return [name for name, known in _noted(path).items() if (path / name).is_file() and _digest(path / name) in known]
-
-
 def adopt(path: Path) -> None:
     """Note the weights and the card of a release that kept no notes. Other files may be the user's."""
     if path.is_dir() and not _noted(path):
@@ -86,8 +80,8 @@ def _merge(staged: Path, path: Path, old: Digests, new: Digests) -> None:
         if file.is_file() and _digest(file) in old.get(name, []) + new.get(name, []):
             file.unlink()
         elif name in new and name != _CARD:
-            free = next(one for number in count(1) if not (one := path / f"{name}.{number}.bak").exists())
-            log.warning("%s is not as coach wrote it, so it is kept as %s", file, file.replace(free).name)
+            kept = files.set_aside(file, f"{file.name}.bak")
+            log.warning("%s may have been changed since coach wrote it, so it is kept as %s", file, kept.name)
     for name in sorted(new, key=lambda name: name in _CONFIGS):
         if not (path / name).exists():
             (path / name).parent.mkdir(parents=True, exist_ok=True)

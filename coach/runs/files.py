@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from coach.errors import CoachError
@@ -65,6 +66,12 @@ def commit(staged: Path, path: Path) -> None:
         discard(path)
     staged.replace(path)
     flush(path.parent)
+
+
+def set_aside(path: Path, name: str) -> Path:
+    """Give `path` the `name`, with a number if that is taken."""
+    names = (name if number == 1 else f"{name}-{number}" for number in count(1))
+    return path.replace(next(free for one in names if not os.path.lexists(free := path.with_name(one))))
 
 
 def discard(folder: Path) -> None:

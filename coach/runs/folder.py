@@ -2,21 +2,25 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
+from coach.config.documents import dump_document
 from coach.errors import CoachError
-from coach.runs import checkpoint, files, logs
-from coach.runs.settings import as_stored, library_versions
+from coach.runs import checkpoint, exports, files, logs
+from coach.runs.settings import library_versions
 
 FORMAT = 1
 _RECORD, _LOCK = "run.json", ".lock"
+
+_LITTER = {_LOCK, f".{_RECORD}.partial", "lost+found", ".DS_Store", ".gitkeep"}
+"""What a folder may hold and still count as empty."""
+_OWN_FOLDERS = (*exports.NAMES, "checkpoints", "tensorboard")
 
 
 def new_run_folder(name: str) -> str:
@@ -44,10 +48,14 @@ class RunFolder:
         """Refuse a path that holds something other than a run."""
         if self.path.is_file():
             raise CoachError(f"the output {self.path} is a file: give a folder")
-        own = {_LOCK, files.staging_path(Path(_RECORD)).name}
+        for path in (self.path, *(self.path / name for name in _OWN_FOLDERS)):
+            if path.is_symlink() and not path.is_dir():
+                raise CoachError(
+                    f"{path} is a link to a folder that is not there: make that folder, or remove the link"
+                )
         if (self.path / _RECORD).exists():
             self.read_record()
-        elif any(entry.name not in own for entry in self.path.glob("*")):
+        elif not _is_empty(self.path, but=_OWN_FOLDERS):
             raise CoachError(f"{self.path} holds something that is not a coach run: give a new or empty output folder")
 
     def lock(self) -> None:
@@ -74,6 +82,8 @@ class RunFolder:
         """The content of run.json."""
         try:
             record = json.loads((self.path / _RECORD).read_bytes())
+        except PermissionError as error:
+            raise CoachError(f"only its owner may read {self.path / _RECORD}: ask them for a copy") from error
         except OSError as error:
             within = sorted(str(path.parent) for path in self.path.glob(f"*/{_RECORD}"))
             advice = f"give the runs in it, such as {within[0]}" if within else "give the output folder of a run"
@@ -89,18 +99,57 @@ class RunFolder:
                 raise CoachError(f"{self.path} was written by a newer coach: upgrade coach")
         raise CoachError(f"{self.path} is not a coach run, and its {_RECORD} is another program's: give another folder")
 
-    def start(self, settings: Mapping[str, Any], record: Mapping[str, Any], resumed_at: int | None) -> None:
-        """Write the settings, and cut the logs back to the checkpoint that the run goes on from."""
-        self._write_record({"format": FORMAT, **record, "finished_at": None, "stopped_at": None})
-        with files.replacing(self.path / "config.yaml") as staged:
-            plain = as_stored({**settings, "versions": library_versions()})
-            staged.write_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    def start(
+        self,
+        settings: Mapping[str, Any],
+        record: Mapping[str, Any],
+        resumed_at: int | None,
+        accepted: Mapping[str, str],
+        when: Mapping[str, int],
+    ) -> None:
+        """Write the settings, and cut the logs back to the checkpoint that the run goes on from.
+
+        `accepted` are changes, which are recorded with the step or round `when` they came.
+        """
+        history = [*record.get("accepted_changes", ()), *([{**when, "changes": [*accepted.values()]}] * bool(accepted))]
+        ends = {"finished_at": None, "stopped_at": None}
+        self._write_record({"format": FORMAT, **record, **ends, "accepted_changes": history})
+        # With `accept_changes` in it, the command that goes on would accept every later change too.
+        text = dump_document({**settings, "accept_changes": False, "versions": library_versions()})
+        files.write_text(self.path / "config.yaml", text, private=True)
+        for manifest in self.checkpoints.glob(f"*/{checkpoint.MANIFEST}"):
+            with suppress(OSError):  # an earlier release left it open to all; some file systems have no modes
+                manifest.chmod(files.PRIVATE)
         for name in logs.NAMES:
             logs.keep_until(self.path / name, -1 if resumed_at is None else resumed_at)
 
+    def note(self, **entries: Any) -> None:
+        """Add `entries` to run.json."""
+        self._write_record(self.read_record() | entries)
+
     def note_end(self, step: int, early: bool) -> None:
         """Note that the run's model is written, at its last step or at the one where a callback stopped it."""
-        self._write_record(self.read_record() | {"stopped_at" if early else "finished_at": step})
+        self.note(**{"stopped_at" if early else "finished_at": step})
+
+    @staticmethod
+    def exported_step(record: Mapping[str, Any]) -> int:
+        """The step whose weights the run last wrote as its model, or -1."""
+        steps = record.get("exported", {}).get("step"), record["finished_at"], record.get("stopped_at")
+        return next((step for step in steps if step is not None), -1)
+
+    def holds_model(self) -> bool:
+        """Whether model/ or adapter/ has weights."""
+        return any(exports.holds_weights(self.path / name) for name in exports.NAMES)
+
+    def adopt_exports(self) -> None:
+        """Take a model that an earlier release wrote for coach's own."""
+        if "version" not in self.read_record()["identity"]:
+            for name in exports.NAMES:
+                exports.adopt(self.path / name)
+
+    def is_stage(self) -> bool:
+        """Whether this is one of the trainings of an agent pipeline."""
+        return self.path.match("round-*/training") and (self.path.parent.parent / _RECORD).exists()
 
     def flush_logs(self) -> None:
         """Put the logs on the disk, so that no checkpoint is ahead of them."""
@@ -108,20 +157,25 @@ class RunFolder:
             if (self.path / name).exists():
                 files.flush(self.path / name)
 
-    def prune(self, keep: int, best: float | None) -> None:
-        """Remove all checkpoints but the latest `keep` and that of the step `best`. 0 keeps all."""
+    def prune(self, keep: int, *steps: float | None) -> None:
+        """Remove all checkpoints but the latest `keep` and those of `steps`. 0 keeps all."""
         for step, path in list(checkpoint.find(self.checkpoints).items())[keep:]:
-            if keep and step != best:
-                files.discard(path)
+            if keep and step not in steps:
+                checkpoint.remove(path)
 
     def _has_work(self) -> bool:
         metrics = self.path / logs.METRICS
-        if checkpoint.find(self.checkpoints) or (metrics.exists() and metrics.stat().st_size):
+        if checkpoint.find(self.checkpoints) or self.holds_model() or (metrics.exists() and metrics.stat().st_size):
             return True
         # An agent pipeline keeps its stages' results, and the run folders of its training, in a folder for each round.
         trained = (RunFolder(path)._has_work() for path in self.path.glob("round-*/training"))
         return any(self.path.glob("round-*/*.json")) or any(trained)
 
     def _write_record(self, record: Mapping[str, Any]) -> None:
-        with files.replacing(self.path / _RECORD) as staged:
-            staged.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+        files.write_text(self.path / _RECORD, json.dumps(record, indent=2) + "\n", private=True)
+
+
+def _is_empty(folder: Path, but: Container[str] = ()) -> bool:
+    """The folders named in `but` may be there if they are empty too, as links to another disk are."""
+    entries = (entry for entry in folder.glob("*") if entry.name not in _LITTER)
+    return all(entry.name in but and entry.is_dir() and _is_empty(entry) for entry in entries)

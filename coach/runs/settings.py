@@ -87,12 +87,6 @@ def changes(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
-def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> str:
-    """The settings that both have and in which they differ, as text."""
-    both = [name for name in one if name in other]
-    return "; ".join(changes({name: one[name] for name in both}, {name: other[name] for name in both}).values())
-
-
 def stated_settings(settings: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` for the report and the model card, private ones included.
 

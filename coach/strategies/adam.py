@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from coach.config.strategy import OptimizerConfig
 from coach.errors import CoachError
+from coach.models import lora
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -39,7 +40,8 @@ def make_optimizer(model: nn.Module, config: OptimizerConfig) -> HybridAdam:
         {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [parameter for parameter in trained if parameter.ndim <= 1]},
     ]
-    return HybridAdam(groups, config.lr, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_eps)
+    lr = config.lr_for(lora=bool(lora.adapters(model)))
+    return HybridAdam(groups, lr, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_eps)
 
 
 class ShardAdam(torch.optim.Optimizer):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import set_seed
 
+from coach.config.model import ExportDtype
 from coach.config.strategy import SPLITTING, Offload, Precision, StrategyConfig, StrategyName, offloaded_parts
 from coach.errors import CoachError
 from coach.keys import derive_key
@@ -97,7 +98,8 @@ class Strategy:
         may call it alone.
         """
         pairs = [item if isinstance(item, tuple | list) else (item,) for item in items]
-        prepared = [self._prepare(*pair, whole=whole) for pair in pairs]
+        with self.world.naming_lost_ranks():
+            prepared = [self._prepare(*pair, whole=whole) for pair in pairs]
         return prepared[0] if len(prepared) == 1 else prepared
 
     def _prepare(self, model: nn.Module, optimizer: Optimizer | None = None, *, whole: bool) -> Any:
@@ -131,24 +133,38 @@ class Strategy:
         """Clip, update and drop the gradients. Returns their norm; if that is not finite, nothing was updated."""
         return prepared_optimizer(optimizer).step(max_grad_norm=max_grad_norm)
 
-    def save_model(self, model: nn.Module, path: str | Path, only_rank0: bool = False, tokenizer: Any = None) -> None:
+    def save_model(
+        self,
+        model: nn.Module,
+        path: str | Path,
+        only_rank0: bool = False,
+        tokenizer: Any = None,
+        dtype: ExportDtype = "fp32",
+    ) -> None:
         """Write a state dict if `path` ends in .pt, and otherwise a transformers folder with LoRA merged.
 
-        Without `only_rank0`, ranks that name different paths each write their own.
+        Without `only_rank0`, ranks that name different paths each write their own. `dtype` is for a folder.
         """
         if (path := Path(path)).suffix == ".pt":
             saving.save_file(self.world, path, only_rank0, lambda keep: saving.weights_of(model, keep))
         else:
             writes = saving.is_writer(self.world, path, only_rank0)
-            exporting.write_model(self.world, model, path, tokenizer, writes, saving.joining)
+            exporting.write_model(self.world, model, path, tokenizer, writes, saving.joining, dtype=dtype)
 
-    def save_adapter(self, model: nn.Module, path: str | Path, only_rank0: bool = False, tokenizer: Any = None) -> None:
+    def save_adapter(
+        self,
+        model: nn.Module,
+        path: str | Path,
+        only_rank0: bool = False,
+        tokenizer: Any = None,
+        dtype: ExportDtype = "fp32",
+    ) -> None:
         """Write the LoRA adapter of `model` as a folder that PEFT opens."""
         scorer = saving.scorer_of(model)
         if not any(layer.lora_A.requires_grad for layer in lora.adapters(scorer).values()):
             raise CoachError("this model trains no LoRA adapter: save it with `save_model`")
         writes = saving.is_writer(self.world, Path(path), only_rank0)
-        exporting.write_adapter(self.world, model, Path(path), tokenizer, writes, saving.joining)
+        exporting.write_adapter(self.world, model, Path(path), tokenizer, writes, saving.joining, dtype=dtype)
 
     def load_model(self, model: nn.Module, path: str | Path, map_location: Any = None, strict: bool = True) -> None:
         """Read what `save_model` or `save_adapter` wrote. The weights go where `model` has them, whatever

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from safetensors.torch import save_file
 
 from coach.errors import CoachError
+from coach.models import tokenizer_files
 from coach.runs import files
 from coach.runs.checkpoint import (
     TOKENIZER,
@@ -18,6 +19,7 @@ from coach.runs.checkpoint import (
     Slices,
     TensorReader,
     checksum,
+    remove,
     tensor_key,
 )
 from coach.strategies.engine import Engine
@@ -54,7 +56,7 @@ def save_checkpoint(
         if not staged.is_dir():
             raise CoachError(f"rank {world.rank} cannot see {path.parent}: all hosts must share that file system")
         return {
-            role: _write_slices(staged / f"{role}-{world.rank}.safetensors", optimizer.engine)
+            role: _write_slices(staged / f"{role}-{world.rank}.safetensors", optimizer.engine, world)
             for role, optimizer in optimizers.items()
         }
 
@@ -62,7 +64,7 @@ def save_checkpoint(
     def commit(by_rank: list[dict[str, _File]]) -> None:
         checksums = {file.name: file.checksum for own in by_rank for file in own.values()}
         if tokenizer is not None:
-            tokenizer.save_pretrained(staged / TOKENIZER)
+            tokenizer_files.write(tokenizer, staged / TOKENIZER)
             own_files = (file for file in (staged / TOKENIZER).rglob("*") if file.is_file())
             checksums |= {file.relative_to(staged).as_posix(): checksum(file) for file in own_files}
         models = {}
@@ -70,6 +72,8 @@ def save_checkpoint(
             slices = {own[role].name: own[role].slices for own in by_rank}
             models[role] = SavedModel(_shapes(optimizer.engine), slices, optimizer.counters(), descriptions[role])
         Manifest(state, models, checksums).write(staged)
+        if path.exists():
+            remove(path)
         files.commit(staged, path)
 
     try:
@@ -103,14 +107,19 @@ def first_intact(paths: Sequence[Path], world: World) -> tuple[Path, Manifest]:
     raise CoachError(f"{'; '.join(faults)}. Restore it from a copy, or start again in a new output folder")
 
 
-def load_checkpoint(path: Path, manifest: Manifest, world: World, optimizers: Mapping[str, PreparedOptimizer]) -> None:
-    """Set the masters, moments and counters under `optimizers`."""
+def check_fits(path: Path, manifest: Manifest, optimizers: Mapping[str, PreparedOptimizer]) -> None:
+    """Refuse a checkpoint of other parameters than those under `optimizers`."""
     for role, optimizer in optimizers.items():
         if role not in manifest.models:
             raise CoachError(f"{path} has no {role}: it is from another trainer. Export it, and use that as pretrain")
         own, saved = _shapes(optimizer.engine), manifest.models[role].shapes
         if misfit := next((name for name in own | saved if own.get(name) != saved.get(name)), None):
             raise CoachError(f"the {role} in {path} trains other weights than this one, such as {misfit}")
+
+
+def load_checkpoint(path: Path, manifest: Manifest, world: World, optimizers: Mapping[str, PreparedOptimizer]) -> None:
+    """Set the masters, moments and counters under `optimizers`."""
+    check_fits(path, manifest, optimizers)
     for role, optimizer in optimizers.items():
         world.each(partial(_read_slices, path, manifest.models[role], optimizer.engine))
         optimizer.engine.publish()
@@ -121,8 +130,8 @@ def _shapes(engine: Engine) -> dict[str, list[int]]:
     return {name: list(engine.shapes[name]) for name in engine.trained}
 
 
-def _write_slices(file: Path, engine: Engine) -> _File:
-    tensors, slices, world = {}, {}, engine.world
+def _write_slices(file: Path, engine: Engine, world: World) -> _File:
+    tensors, slices = {}, {}
     for shard in engine.shards():
         start, end = 0, len(shard.master)
         if engine.replicated:  # all ranks have it all, and each writes a part

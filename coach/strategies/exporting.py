@@ -28,14 +28,6 @@ Staging = Callable[[Path], AbstractContextManager[Path]]
 """Gives a place to write to, which becomes the path if nothing fails."""
 
 
-def export(world: World, engine: Engine, folder: Path, tokenizer: Any) -> None:
-    """Write model/ and, with LoRA, adapter/ into a run's folder."""
-    model, writes = PreparedModel(engine), world.rank == 0
-    write_model(world, model, folder / "model", tokenizer, writes, files.replacing)
-    if lora.adapters(model):
-        write_adapter(world, model, folder / "adapter", tokenizer, writes, files.replacing)
-
-
 def folders_of(model: nn.Module, config: ExportConfig) -> list[str]:
     """Which of model/ and adapter/ a run writes."""
     scorer = scorer_of(model)

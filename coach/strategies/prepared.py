@@ -1,5 +1,6 @@
 """What `Strategy.prepare` returns: a model and an optimizer that behave alike under every strategy."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -23,6 +24,17 @@ class PreparedModel(nn.Module):
         super().__init__()
         self.module = engine.module
         self.engine = engine
+        self.starts: dict[str, Any] = {}
+        """For each `training_fingerprint` at which a run began: the reference that it made of this model, if any."""
+
+    def training_fingerprint(self) -> str:
+        """Of the trained weights, or empty if no optimizer step has changed them. Every rank calls it."""
+        engine, digest = self.engine, hashlib.sha256()
+        if not (engine.trained and engine.adam.steps):
+            return ""
+        for _, weight in engine.assemble({shard.name: shard.master for shard in engine.shards()}):
+            digest.update(weight.flatten()[:: max(1, weight.numel() // 256) | 1].cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         def narrow(value: Any) -> Any:
@@ -71,10 +83,12 @@ class PreparedOptimizer(torch.optim.Optimizer):
             self.engine.backward(loss * self.scale.value)
         self._has_gradients = True
 
-    def step(self, closure: None = None, max_grad_norm: float | None = None) -> float:  # type: ignore[override]
+    def step(  # type: ignore[override]
+        self, closure: None = None, max_grad_norm: float | None = None, loss: float = 0.0
+    ) -> float:
         """Update the weights and drop the gradients. Returns their norm before clipping.
 
-        If that is not finite, every rank skips the update.
+        If that is not finite, every rank skips the update. If the `loss` is not, no smaller loss scale will help.
         """
         if closure is not None or not self._has_gradients:
             raise CoachError("call `strategy.backward(loss, model, optimizer)` before each step, and give no closure")
@@ -83,7 +97,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
             clipping = max(1.0, (norm + 1e-6) / max_grad_norm) if max_grad_norm else 1.0
             self.engine.adam.divisor = self.scale.value * clipping
             self.engine.step()
-        curable = self.scale.update(finite)
+        curable = (finite or math.isfinite(loss)) and self.scale.update(finite)
         self.failures = 0 if finite or curable else self.failures + 1
         self.zero_grad()
         return norm

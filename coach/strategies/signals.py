@@ -1,10 +1,14 @@
-"""SIGTERM and Ctrl-C during training: noted for the next step boundary, or raised where work can be abandoned."""
+"""Signals during training: noted for the next step boundary, or raised where work can be abandoned."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Interrupted(BaseException):
@@ -15,22 +19,27 @@ class Interrupted(BaseException):
 class _State:
     received: int | None = None
     abandonable: bool = False
+    replaced: dict[signal.Signals, Any] = field(default_factory=dict)
+    """The handlers that the process had before."""
 
 
 _state = _State()  # a signal belongs to the whole process
+_forking = threading.local()
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
     """Keep the signals from ending the process. A second Ctrl-C still does."""
-    main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, _note) for number in (signal.SIGTERM, signal.SIGINT) if main}
+    if _state.replaced or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    wanted = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    _state.replaced = {number: signal.signal(number, _note) for number in wanted}
     try:
         yield
     finally:
-        _state.received = None
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        _restore()
 
 
 def received() -> int | None:
@@ -42,6 +51,11 @@ def check() -> None:
     """Raise `Interrupted` if a signal came."""
     if _state.received:
         raise Interrupted(_state.received)
+
+
+def ending(number: int) -> BaseException:
+    """What to raise for a signal, once all is saved."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextmanager
@@ -62,3 +76,27 @@ def _note(number: int, frame: object) -> None:
     if _state.abandonable:
         _state.abandonable = False
         raise Interrupted(number)
+
+
+def _restore() -> None:
+    replaced, _state.replaced, _state.received, _state.abandonable = _state.replaced, {}, None, False
+    for number, handler in replaced.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    _restore()
+    _after_fork()
+
+
+# A child with coach's handlers would outlive the SIGTERM with which `multiprocessing.Pool` ends its workers. Signals
+# are blocked across the fork, since one that reached the child before its handlers are back would be lost.
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

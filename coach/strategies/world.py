@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from coach.errors import CoachError
+from coach.plugins import redacted
+from coach.strategies.heartbeat import Heartbeat, LostRank, State
 from coach.strategies.host import patient_threads, wait_until_idle
 from coach.strategies.signals import Interrupted
 
@@ -24,6 +26,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+_TIMED_OUT = re.compile(r"Timed out waiting \d+ms|Read timeout")
+
+_heartbeat: Heartbeat | None = None  # like the process group, it belongs to the whole process
 
 
 def launched_ranks() -> int:
@@ -47,6 +52,7 @@ class World:
     @classmethod
     def join(cls, timeout: float) -> "World":
         """The processes that torchrun started, or a group of one without it."""
+        global _heartbeat
         device = _local_device()
         _outlast_gloo()
         if not dist.is_initialized():
@@ -57,20 +63,52 @@ class World:
                 dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **options)
             if device.type == "cpu":  # NCCL can hang here on a failed peer
                 atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        if _heartbeat and _heartbeat.default_group is not dist.group.WORLD:  # a script has made a new one
+            _heartbeat.close()
+            _heartbeat = None
+        if dist.get_world_size() > 1:
+            with patient_threads():
+                _heartbeat = _heartbeat or Heartbeat(timeout)
+            _heartbeat.timeout = timeout
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
     def share(self, value: T) -> list[T]:
         """Every rank's `value`, by rank."""
         values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
+        if heartbeat := self._heartbeat:
+            with self.naming_lost_ranks(), heartbeat.doing("waiting"):
+                dist.all_gather_object(values, value, heartbeat.group)
         return values
 
+    @property
+    def _heartbeat(self) -> Heartbeat | None:
+        return _heartbeat if self.size > 1 else None
+
+    def _doing(self, state: State) -> AbstractContextManager[None]:
+        return self._heartbeat.doing(state) if self._heartbeat else nullcontext()
+
+    @contextmanager
+    def unhurried(self) -> Iterator[None]:
+        """Around work that may take a rank any time. All then wait for the slowest, which no collective would."""
+        with self._doing("working"):
+            yield
+        if heartbeat := self._heartbeat:
+            with heartbeat.doing("waiting"):
+                dist.barrier(heartbeat.group)
+
+    def all_failed(self, error: BaseException) -> bool:
+        """Whether every rank has an error now, as this one has. Only then may they go on talking."""
+        return not self._heartbeat or (not isinstance(error, LostRank) and self._heartbeat.all_failed())
+
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`, which must not talk to other ranks. An error on one is raised on all."""
+        """Every rank's result of `work`, which must not talk to other ranks. An error on one is raised on all.
+
+        The others wait for as long as a rank is at work.
+        """
         try:
-            result = work()
-        except (Exception, Interrupted) as error:
+            with self._doing("working"):
+                result = work()
+        except (Exception, Interrupted, SystemExit) as error:
             self.share((None, self._for_others(error)))
             raise
         outcomes: list[tuple[Any, BaseException | None]] = self.share((result, None))
@@ -78,13 +116,22 @@ class World:
             raise failure
         return [result for result, _ in outcomes]
 
+    def raise_on_all(self, error: Exception | None) -> None:
+        """Raise on every rank the `error` that any has."""
+
+        def check() -> None:
+            if error:
+                raise error
+
+        self.each(check)
+
     def _for_others(self, error: BaseException) -> BaseException:
         """Any exception as one that is sure to survive pickling."""
         if isinstance(error, Interrupted):
             return error
         if isinstance(error, CoachError):
             return CoachError(str(error))
-        return CoachError(f"rank {self.rank} failed: {type(error).__name__}: {error}")
+        return CoachError(f"rank {self.rank} failed: {type(error).__name__}: {redacted(str(error))}")
 
     def once(self, work: Callable[[], T]) -> T:
         """Rank 0's result of `work`, or its error, on every rank."""
@@ -120,9 +167,26 @@ class World:
         try:
             yield
         except RuntimeError as error:
-            if self.size > 1 and _LOST_PEER.search(str(error)):
-                raise CoachError(f"rank {self.rank} stops because another rank failed or was killed") from None
+            if self._heartbeat and _TIMED_OUT.search(str(error)):
+                raise self._heartbeat.timed_out() from None
+            if self._heartbeat and _LOST_PEER.search(str(error)):
+                raise LostRank(f"rank {self.rank} stops because another rank failed or was killed") from None
             raise
+
+    @contextmanager
+    def rescuing(self, rescue: Callable[[BaseException], None]) -> Iterator[None]:
+        """Call `rescue` with whatever error ends the block, also if that is a wait from which no error returns."""
+        if heartbeat := self._heartbeat:
+            before, heartbeat.rescue = heartbeat.rescue, rescue
+        try:
+            with self.naming_lost_ranks():
+                yield
+        except BaseException as error:
+            rescue(error)
+            raise
+        finally:
+            if heartbeat:
+                heartbeat.rescue = before
 
 
 @cache

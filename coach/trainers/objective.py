@@ -10,6 +10,7 @@ from torch import Tensor
 
 from coach.data import Group
 from coach.data.batching import MicroBatch
+from coach.errors import CoachError
 from coach.models.transfer import sent
 from coach.strategies.passes import continuations, my_micro_batches
 from coach.strategies.prepared import PreparedOptimizer
@@ -50,13 +51,19 @@ def run_objectives(
         (o, micro) for o in objectives for micro in my_micro_batches(model, o.groups, world, budget, o.whole_groups)
     ]
     terms = {name: term for objective in objectives for name, term in objective.terms.items()}
-    sums = torch.zeros(len(terms), dtype=torch.float64, device=world.device)
+    failure: CoachError | None = None
+    sums = torch.zeros(len(terms) + 1, dtype=torch.float64, device=world.device)
     balance = Balance(model, [(micro, o.options) for o, micro in work], world, learning=optimizer is not None)
     for number, (objective, micro) in enumerate(work, 1):
         more = optimizer is not None and number < len(work)
         with model.engine.accumulating() if more else nullcontext(), torch.set_grad_enabled(optimizer is not None):
             outputs, auxiliary = balance.forward(micro, objective.options)
-            parts = objective.loss(outputs, micro) if micro.groups else {}
+            try:
+                parts = objective.loss(outputs, micro) if micro.groups and not failure else {}
+            except (
+                CoachError
+            ) as error:  # a user's loss may fail on one rank, while the others wait in the backward pass
+                failure, parts, sums[-1] = error, {}, 1
             # The empty sum is 0, but leads back to every parameter, so a rank without work joins in the backward pass.
             loss = outputs[:0].sum() + auxiliary
             for index, (name, term) in enumerate(terms.items()):
@@ -66,7 +73,10 @@ def run_objectives(
                     loss = loss + term.coefficient * mean if term.coefficient else loss
             if optimizer is not None:
                 optimizer.backward(loss * world.size)  # the engines average over the ranks
-    means = dict(zip(terms, world.add_up(sums).tolist(), strict=True))
+    *totals, failures = world.add_up(sums).tolist()
+    if failures:
+        world.raise_on_all(failure)
+    means = dict(zip(terms, totals, strict=True))
     coefficients = {name: term.coefficient for name, term in terms.items()} | {METRIC: model.router_aux_loss_coef}
     means |= balance.metrics()
     return {"loss": sum(weight * means[name] for name, weight in coefficients.items() if weight)} | means

@@ -61,6 +61,11 @@ class OfflineTrainer(Trainer[C]):
         """What is learned from `groups`, which are these `numbers` of the training or the evaluation `rows`."""
         raise NotImplementedError
 
+    def _steps_for(self, draws: int) -> int:
+        size, batch_size = len(self._rows), self.config.batch_size
+        epochs, done = divmod(draws, size)
+        return (epochs + 1) * math.ceil(size / batch_size) - math.ceil((size - done) / batch_size)
+
     def _learn(self) -> dict[str, float]:
         size, start = len(self._rows), self._position.draws["data"]
         epoch, done = divmod(start, size)

@@ -19,10 +19,12 @@ from coach.experience import Experience, ExperienceMaker, ReplayBuffer
 from coach.experience.episodes import task_rows
 from coach.experience.records import Rollout, Sample, by_prompt
 from coach.experience.statistics import by_source, mean, mean_of_each, sample_row, summarise, summarise_tokens
+from coach.plugins import is_plugin
 from coach.rewards.coverage import check_rows
 from coach.strategies import Strategy
 from coach.trainers.base import Trainer
 from coach.trainers.doubts import Doubts, all_equal
+from coach.trainers.identity import Identity, digest, of_code, without_places
 from coach.trainers.records import Evaluation, Plan
 
 C = TypeVar("C", bound=OnlineConfig)
@@ -55,6 +57,7 @@ class OnlineTrainer(Trainer[C]):
         pad_token_id: int | None = None,
     ) -> None:
         super().__init__(strategy, learners, tokenizer, config, callbacks)
+        config = self.config
         self.actor, critic = self.models["actor"], self.models.get("critic")
         self.experience_maker = maker = ExperienceMaker(
             self.actor,
@@ -70,7 +73,7 @@ class OnlineTrainer(Trainer[C]):
         )
         self.replay_buffer = ReplayBuffer(config.mini_batch_size)
         if maker.reference is not None:
-            self.models["reference"] = maker.reference.model
+            self._reference, self.models["reference"] = maker.reference, maker.reference.model
         scorers = [reward.model for reward in maker.rewards if reward.model is not None]
         self.models |= {f"reward {number}" if number else "reward": model for number, model in enumerate(scorers)}
         self._reward_weights, self._timestep_size = list(reward_weights), config.batch_size
@@ -132,6 +135,7 @@ class OnlineTrainer(Trainer[C]):
         config.check_use(env=maker.env is not None, evaluates=self._eval_prompts is not None)
         self._world.warn(*check_rows(maker.rewards, {"data": self._prompts, "eval_data": self._eval_prompts}, config))
         responses = self._timestep_size * plan.per_step * config.num_samples
+        self._step_size = self._timestep_size * plan.per_step
         self._one_update = config.ppo_epochs == 1 and responses <= config.mini_batch_size
         for name in _FOR_LATER_UPDATES:
             if self._one_update and hasattr(config, name) and config.is_set(name):
@@ -155,6 +159,33 @@ class OnlineTrainer(Trainer[C]):
         rows = drawn(len(self._prompts), maker.draws, count, self.strategy.seed)
         self._samples += (samples := maker.sample([self._prompts[row] for row in rows]))
         return samples
+
+    def _has_signal(self) -> bool:
+        """Without a critic, a policy learns from how a prompt's responses differ, unless its loss has another aim."""
+        config, reference = self.config, self.models.get("reference", self.actor)
+        own_functions = any(callable(one) or is_plugin(one) for one in _functions_in(config).values())
+        if "critic" in self.optimizers or own_functions or getattr(config, "entropy_coef", 0):
+            return True
+        is_elsewhere = reference.engine.fingerprint != self.actor.engine.fingerprint
+        return is_elsewhere or not all(map(self._alike, by_prompt(self._samples)))
+
+    def _steps_for(self, draws: int) -> int:
+        return draws // self._step_size
+
+    def _contents(self) -> Identity:
+        maker, config, world = self.experience_maker, self.config, self._world
+        if maker.env is not None:
+            template = getattr(self._export_tokenizer, "chat_template", None)
+            contents = of_code("env", maker.env, world, arguments=not hasattr(config, "env_args"))
+            contents |= {"the chat template": digest(template)}
+        else:
+            contents = of_code("reward", list(maker.rewards), world)
+        specs = getattr(config, "reward", None) or [reward.name for reward in maker.rewards]
+        models = {number for number, reward in enumerate(maker.rewards) if reward.model is not None}
+        names = ["model" if number in models else spec for number, spec in enumerate(specs)]
+        for name, function in _functions_in(config).items():
+            contents |= of_code(name, function, world)
+        return contents | without_places({"reward": names})
 
     # The round.
 
@@ -208,3 +239,8 @@ class OnlineTrainer(Trainer[C]):
         kls = {id(rollout.sample): rollout.kl for rollout in rollouts}
         metrics = summarise(samples) | summarise_tokens(rollouts) | by_source(samples)
         return Evaluation(metrics, metrics["reward"], [sample_row(sample, kls.get(id(sample))) for sample in samples])
+
+
+def _functions_in(config: OnlineConfig) -> dict[str, Any]:
+    """The settings that may be or name a user's function."""
+    return {name: getattr(config, name) for name in ("advantage", "policy_loss") if hasattr(config, name)}

@@ -33,7 +33,7 @@ _COLOSSALCHAT_TIMESTEP = 8
 
 
 class PPOTrainer(OnlineTrainer[PPOConfig]):
-    """`reward_model` is any reward or a list of them. `initial_model=None` is the actor before its adapter trained.
+    """`reward_model` is any reward or a list of them. `initial_model=None` is the actor as `fit` finds it.
 
     The further keywords are fields of `PPOConfig`, or ColossalChat's `max_epochs`, `train_batch_size` and
     `eos_token_id`. All batch sizes are over all ranks. With `env`, `reward_model` is None and prompts are tasks.
@@ -99,7 +99,7 @@ class PPOTrainer(OnlineTrainer[PPOConfig]):
         self._ptx_rows = None if ptx_data is None else load_ptx(ptx_data, self.tokenizer, self.config, seed, limit)
         plan = self._plan(num_episodes, max_timesteps, update_timesteps)
         if (steps := plan.steps(Position())) <= self.config.critic_only_steps:
-            self._world.warn(f"all {steps} steps are critic_only_steps, so the actor will not be trained")
+            raise CoachError(f"all {steps} steps are critic_only_steps, so the actor would get no update: ask for more")
         self._train(plan, resume_from, self._ptx_rows)
 
     def _plan(self, episodes: int | None, per_episode: int | None, per_step: int | None) -> Plan:
@@ -116,7 +116,7 @@ class PPOTrainer(OnlineTrainer[PPOConfig]):
         self._timestep_size = size = size or self.config.batch_size // per_step
         per_episode = per_episode or per_step
         timesteps = episodes * per_episode if episodes else self._steps(size * per_step) * per_step
-        return Plan(timesteps, per_step, per_episode)
+        return Plan(timesteps, per_step, per_episode, in_epochs=not episodes)
 
     def _schedule(self, role: str) -> TrainConfig:
         return self.config.critic_schedule() if role == "critic" else self.config

@@ -12,6 +12,8 @@ from coach.config.training import TrainConfig
 def lr_factor(config: TrainConfig, step: int, end: int) -> float:
     """The share of the learning rate for `step`, counted from 0, on a schedule that ends at `end` and then holds."""
     warmup = config.warmup_steps or math.ceil(config.warmup_ratio * end)
+    if end == 1 and config.warmup_ratio and config.lr_schedule != "noam":  # a share of one step must not take all of it
+        warmup = 0
     step = min(step, max(end, warmup))
     if config.lr_schedule == "noam":
         return min(step / warmup**1.5, step**-0.5) if step else 0.0

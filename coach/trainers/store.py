@@ -1,40 +1,32 @@
-"""What a run keeps on disk: its folder, the checkpoint that it goes on from, and the model at its end."""
+"""What a run keeps on disk: its folder, its checkpoints, and the model at its end."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from coach.config.base import shared_values
+from coach.config.model import ExportConfig
 from coach.config.training import TrainConfig
 from coach.errors import CoachError
 from coach.models.description import describe
-from coach.runs import checkpoint, files, logs
+from coach.runs import checkpoint, exports, files, logs
 from coach.runs.card import Card
 from coach.runs.folder import RunFolder
 from coach.runs.report.page import REPORT, write_own_report
-from coach.runs.settings import differences
 from coach.strategies import exporting
 from coach.strategies.checkpointing import first_intact, load_checkpoint, save_checkpoint
-from coach.strategies.prepared import PreparedOptimizer, unwrap
+from coach.strategies.prepared import PreparedModel, PreparedOptimizer, unwrap
 from coach.strategies.world import World
-from coach.trainers.identity import check_ranks_agree, earlier_work
-from coach.trainers.records import Plan, Position
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where a run starts."""
-
-    schedule_end: int
-    source: Path | None = None
-    """The checkpoint whose weights were loaded, and which `position` and `state` come from."""
-    position: Position | None = None
-    state: dict[str, Any] = field(default_factory=dict)
-    resumed: bool = False
-    """Whether that checkpoint is the run's own, and not one that it forks from."""
-    finished: bool = False
+from coach.trainers.identity import Identity, differing, listed
+from coach.trainers.migration import defaults_of, is_older, migrated
+from coach.trainers.records import Position
+from coach.trainers.starting import Earlier, Start
 
 
 class RunStore:
@@ -44,117 +36,202 @@ class RunStore:
         self, config: TrainConfig, world: World, optimizers: Mapping[str, PreparedOptimizer], tokenizer: Any
     ) -> None:
         self.folder = RunFolder(config.output) if config.output else None
+        self.saved_step: int | None = None
+        """That of the latest checkpoint in the run's folder."""
         self._config, self._world, self._optimizers, self._tokenizer = config, world, optimizers, tokenizer
+        self._model = PreparedModel(next(iter(optimizers.values())).engine)
+        self._exports = exporting.folders_of(self._model, config)
         self._written: set[Path] = set()
+        self._kept: int | None = None
+        self._kept_masters: list[Tensor] = []
+        self._rewound = False
+
+    def find(self, resume_from: str | Path | None) -> Earlier:
+        """Lock the folder, and find the checkpoint to go on from."""
+        if self.folder:
+            self._world.once(self.folder.lock)
+        self._forked_from = str(Path(resume_from).resolve()) if resume_from else None
+        return Earlier.find(self.folder, resume_from, self._world)
 
     def open(
-        self, settings: dict[str, Any], identity: dict[str, Any], plan: Plan, resume_from: str | Path | None
-    ) -> Start:
-        """Lock the folder and load the checkpoint to go on from. `identity` is what must not change on a resume."""
-        self._identity, engine = identity, next(iter(self._optimizers.values())).engine
-        self.card = Card.of(settings, identity, unwrap(engine.module).model.name_or_path)
-        check_ranks_agree(identity, self._world)
-        record, own = None, list[Path]()
-        if folder := self.folder:
-            self._world.once(folder.lock)
-            record, own = self._world.once(lambda: earlier_work(folder, identity, resume_from))
-        fork, steps = str(Path(resume_from).resolve()) if resume_from else None, plan.steps(Position())
-        record = record or {"identity": identity, "schedule_end": steps, "forked_from": fork, "finished_at": None}
-        start = Start(record["schedule_end"])
-        if own:
-            start = self._resume(start, own, plan, record["finished_at"])
-        elif fork:
-            start = self._fork(start, Path(fork), plan)
-        if folder and not start.finished:
-            self._world.once(lambda: _start_folder(folder, settings, record, start, own))
-        return start
-
-    def _resume(self, start: Start, own: list[Path], plan: Plan, finished_at: int | None) -> Start:
-        source, position, state = self._load(own)
-        self._written = {source.resolve()}
-        finished = finished_at == position.step == plan.steps(position)
-        return replace(start, source=source, position=position, state=state, resumed=True, finished=finished)
-
-    def _fork(self, start: Start, path: Path, plan: Plan) -> Start:
-        source, position, state = self._load(self._world.once(lambda: checkpoint.candidates(path)))
-        if position.step > (steps := plan.steps(Position())):
-            raise CoachError(
-                f"{source} is at step {position.step}, and this run ends at step {steps}. With resume_from, steps are "
-                "counted from the checkpoint's: ask for more, or export the checkpoint and give that as pretrain"
-            )
-        # A fork has evaluations and logs of its own, and its steps may be of another size.
-        position = Position(position.step, position.step * plan.per_step, position.draws)
-        return replace(start, source=source, position=position, state=state)
-
-    def _load(self, paths: list[Path]) -> tuple[Path, Position, dict[str, Any]]:
-        source, manifest = first_intact(paths, self._world)
-        load_checkpoint(source, manifest, self._world, self._optimizers)
-        return source, Position(**manifest.state["position"]), manifest.state
-
-    def check_own(self, parent: Path, step: int) -> None:
-        """Refuse a folder in which a resume would take another run's checkpoint for this one's latest."""
-        for path in (path for later, path in checkpoint.find(parent).items() if later > step):
-            with suppress(checkpoint.DamagedCheckpoint):
-                if changed := differences(checkpoint.Manifest.read(path).state["identity"], self._identity):
-                    raise CoachError(f"{path} is from another run, which differs in {changed}: give a new folder")
+        self, earlier: Earlier, start: Start, settings: dict[str, Any], identity: Identity, sources: Mapping[str, str]
+    ) -> None:
+        """Load that checkpoint, and write the settings. `identity` and `sources` are as a `Starter` has them."""
+        self.card = Card.of(settings, identity, unwrap(self._model).model.name_or_path)
+        self._about = {"identity": identity, "sources": sources, "schedule_start": start.schedule.start}
+        self._saved_at, self._identity = time.monotonic(), identity
+        if earlier.source and earlier.manifest:
+            load_checkpoint(earlier.source, earlier.manifest, self._world, self._optimizers)
+            if earlier.own:
+                self._written, self.saved_step = {earlier.source.resolve()}, earlier.state["position"]["step"]
+        if self.folder and not start.finished:
+            self._world.once(partial(self._start_folder, self.folder, earlier, start, settings))
 
     def close(self) -> None:
         """Unlock the folder. It talks to no other rank, so it is safe after an error."""
         if self.folder:
             self.folder.unlock()
 
-    def save(self, parent: Path | None, position: Position, state: dict[str, Any]) -> None:
+    def go_on_alone(self) -> bool:
+        """The other ranks are lost. True on rank 0 if it holds all that a checkpoint needs."""
+        if self._world.rank or not all(optimizer.engine.replicated for optimizer in self._optimizers.values()):
+            return False
+        self._world = replace(self._world, size=1)
+        return True
+
+    # Checkpoints.
+
+    def is_due(self, step: int) -> bool:
+        """Whether this rank's clock asks for a checkpoint. It talks to no other rank."""
+        minutes = self._config.save_minutes if self.folder and step not in (0, self.saved_step) else 0
+        return bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def check_own(self, parent: Path, step: int) -> None:
+        """Refuse a folder in which a resume would take another run's checkpoint for this one's latest."""
+        for path in (path for later, path in checkpoint.find(parent).items() if later > step):
+            with suppress(checkpoint.DamagedCheckpoint):
+                stored = migrated(checkpoint.Manifest.read(path).state["identity"], self._identity, self._config)
+                if changed := differing(stored, self._identity):
+                    raise CoachError(
+                        f"{path} is from another run, which differs in {listed(changed)}: give a new folder"
+                    )
+
+    def save(self, parent: Path | None, position: Position, state: dict[str, Any], prune: bool = True) -> None:
         """Write a checkpoint into `parent`, by default the run folder's."""
         folder = self.folder if parent is None else None
         if not (parent := folder.checkpoints if folder else parent):
             raise CoachError("a checkpoint was asked for, but the run has no output folder: set one, or name a folder")
         path = checkpoint.path_of(parent, position.step)
-        state = state | {"position": asdict(position), "identity": self._identity, "card": asdict(self.card)}
+        state = state | self._about | {"position": asdict(position), "card": asdict(self.card)}
         if folder:
             self._world.once(folder.flush_logs)
         if self._world.once(lambda: path.resolve() in self._written and path.exists()):  # the weights are the same
             self._world.once(lambda: replace(checkpoint.Manifest.read(path), state=state).write(path))
+        elif self._rewound:
+            raise CoachError(
+                f"the weights are back at step {self._kept} by now: ask for a checkpoint before on_fit_end"
+            )
         else:
             self._world.once(lambda: self.check_own(path.parent, position.step))
             described = {role: describe(unwrap(o.engine.module)) for role, o in self._optimizers.items()}
             save_checkpoint(path, self._world, self._optimizers, described, state, self._tokenizer)
             self._written.add(path.resolve())
         if folder:
-            self._world.once(lambda: folder.prune(self._config.keep_checkpoints, position.best.get("step")))
+            self.saved_step, self._saved_at = position.step, time.monotonic()
+        if folder and prune:
+            self._world.once(lambda: folder.prune(self._config.keep_checkpoints, position.best.get("step"), self._kept))
 
-    def export(self, weights_of: str) -> None:
-        """Write model/ and, with LoRA, adapter/. The card says when the weights are from."""
-        folder, engine = self.folder, next(iter(self._optimizers.values())).engine
+    # The run's model.
+
+    def keep(self, step: int, is_current: bool) -> None:
+        """Make the weights of `step` the run's result. Without a folder they are kept in the host's memory."""
+        self._kept = step
+        if not self.folder:
+            self._kept_masters = [master.to("cpu", copy=True) for master in self._masters()] if is_current else []
+            self._kept = step if is_current else None
+
+    def rewind(self, step: int) -> int:
+        """Go back from `step` to the weights that were kept, if any were. Gives the step that they are from."""
+        if self._kept in (None, step):
+            return step
+        assert self._kept is not None
+        if self.folder:
+            if not self._world.once((path := checkpoint.path_of(self.folder.checkpoints, self._kept)).exists):
+                self._world.warn(
+                    f"the checkpoint of step {self._kept} is gone, so the weights stay those of step {step}"
+                )
+                return step
+            load_checkpoint(*first_intact([path], self._world), self._world, self._optimizers)
+        else:
+            for master, kept in zip(self._masters(), self._kept_masters, strict=True):
+                master.copy_(kept)
+            for optimizer in self._optimizers.values():
+                optimizer.engine.publish()
+        self._rewound = True
+        return self._kept
+
+    def weights_step(self, step: int) -> int | None:
+        """The step that the weights are from, in a run that is at `step`."""
+        return self._kept if self._rewound else step
+
+    def has_export(self) -> bool:
+        """Whether the model of the step that was kept is whole, and as the settings ask for it."""
+        folder, wanted = self.folder, self._export_record(self._kept)
         assert folder is not None
-        exporting.export(self._world, engine, folder.path, self._tokenizer)
-        self._world.once(lambda: self.card.write_into_run(folder.path, weights_of))
+
+        def check() -> bool:
+            record = folder.read_record()
+            found = {**asdict(ExportConfig()), "step": folder.exported_step(record), **record.get("exported", {})}
+            return found == wanted and all(exports.is_whole(folder.path / name) for name in self._exports)
+
+        return self._world.once(check)
+
+    def export(self, step: int) -> int:
+        """Write the weights, which are those of `step`, as model/ and adapter/. Gives the step of what those hold."""
+        folder, world, kept = self.folder, self._world, self._kept
+        assert folder is not None
+        written = world.once(lambda: folder.exported_step(folder.read_record()) if folder.holds_model() else -1)
+        if written == kept != step:  # its checkpoint is gone, so it could not be written again
+            return written
+
+        @contextmanager
+        def staging(path: Path) -> Iterator[Path]:
+            with exports.updating(path) as staged:
+                yield staged
+                self.card.write(staged, f"step {step}")
+
+        world.once(folder.adopt_exports)
+        for name in self._exports:
+            write = exporting.write_model if name == "model" else exporting.write_adapter
+            given = world, self._model, folder.path / name, self._tokenizer, world.rank == 0, staging
+            write(*given, dtype=self._config.export_dtype)
+        if "model" not in self._exports and exports.holds_weights(folder.path / "model"):
+            world.warn(f"{folder.path / 'model'} stays as an earlier start wrote it, since adapter_only is set")
+        world.once(partial(folder.note, exported=self._export_record(step)))
+        return step
 
     def note_end(self, step: int, early: bool) -> None:
-        """Record that the exported model is that of `step`, the last or the one at which a callback stopped the run."""
+        """Record that the run has written its model, at its last step or at the one where a callback stopped it."""
         assert self.folder is not None
         self._world.once(partial(self.folder.note_end, step, early))
 
-    def wrap_up(self, exported: bool) -> list[Path]:
-        """Write report.html if it is wanted. Gives what the run has left for its user."""
+    def wrap_up(self, exported: bool, again: bool = True) -> list[Path]:
+        """Write report.html if it is wanted, and unless `again` only if it is missing. Gives what the run has left."""
         folder = self.folder
         assert folder is not None
 
         def work() -> list[Path]:
-            reported = self._config.report and write_own_report(folder.path)
-            names = ["model", "adapter"] * exported + [logs.METRICS, logs.SAMPLES] + [REPORT] * reported
+            report = folder.path / REPORT
+            reported = self._config.report and ((not again and report.exists()) or write_own_report(folder.path))
+            names = self._exports * exported + [logs.METRICS, logs.SAMPLES] + [REPORT] * reported
             latest = list(checkpoint.find(folder.checkpoints).values())[:1]
             return [folder.path / name for name in names if (folder.path / name).exists()] + latest
 
         return self._world.once(work)
 
+    def _export_record(self, step: int | None) -> dict[str, Any]:
+        return {"step": step} | shared_values(self._config, ExportConfig)
 
-def _start_folder(
-    folder: RunFolder, settings: dict[str, Any], record: dict[str, Any], start: Start, own: list[Path]
-) -> None:
-    logged_until = None
-    if start.resumed and start.source and start.position:
-        # A step whose evaluation was abandoned is logged again, and so is the evaluation before step 1.
-        logged_until = start.position.step - bool(start.position.unlogged) if start.position.step else None
-        for damaged in own[: own.index(start.source)]:  # kept for the user, out of the way of pruning
-            files.commit(damaged, damaged.with_name(f"damaged-{damaged.name}"))
-    folder.start(settings, record, logged_until)
+    def _masters(self) -> list[Tensor]:
+        return [shard.master for optimizer in self._optimizers.values() for shard in optimizer.engine.shards()]
+
+    def _start_folder(self, folder: RunFolder, earlier: Earlier, start: Start, settings: dict[str, Any]) -> None:
+        record, position, logged_until = dict(earlier.record or {}), start.position or Position(), None
+        if earlier.own:
+            # A step whose evaluation was abandoned is logged again, and so is the evaluation before step 1.
+            logged_until = position.step - bool(position.unlogged) if position.step else None
+            for step, damaged in checkpoint.find(folder.checkpoints).items():
+                if step > position.step:  # kept for the user, out of the way of pruning
+                    files.set_aside(damaged, f"damaged-{damaged.name}")
+        else:
+            record["forked_from"] = self._forked_from
+        if earlier.record and is_older(record["identity"]):
+            folder.adopt_exports()
+            record["defaults"] = defaults_of(record, self._config)
+            record["exported"] = {"step": folder.exported_step(record)}
+        record |= {
+            "identity": self._identity,
+            "schedule_start": start.schedule.start,
+            "schedule_end": start.schedule.stop,
+        }
+        folder.start(settings, record, logged_until, start.accepted, {"step": position.step})

@@ -122,7 +122,9 @@ def test_rounds_without_pairs_keep_the_model_and_play_nothing_twice(whole, tmp_p
     sizes, run = [], EpisodeRunner.run
     monkeypatch.setattr(EpisodeRunner, "run", lambda self, starts: sizes.append(len(starts)) or run(self, starts))
     sft = whole / "round-0/training"
-    found = lock.run(sft / "model", tmp_path, without=["sft_"], sft_epochs=0, traj_threshold=1)
+    with pytest.raises(CoachError, match="made no update: it has no SFT, and no round had a pair"):
+        lock.run(sft / "model", tmp_path, without=["sft_"], sft_epochs=0, traj_threshold=1)
+    found = lock.read(tmp_path / "results.json")
     assert [(row["steps"], row["model_round"], row["test_gain"]) for row in found["rounds"]] == [(0, 0, 0)] * 3
     assert (found["best_round"], sizes) == (0, [6, 8, 24])
     assert toy.same_bits(weights(tmp_path), weights(sft))

@@ -4,14 +4,19 @@ import io
 import resource
 import runpy
 import sys
+import time
 from contextlib import redirect_stderr
 from functools import partial
 from unittest import mock
 
+from coach import watchdog
 from coach.callbacks import Callback
 from coach.cli.main import main
+from coach.runs import checkpoint
+from coach.strategies import heartbeat, world
 from tests import toy
 from tests.launch import ROOT
+from tests.runs.test_stages import chained
 from tests.tiny import tiny_folder
 
 REWARDS = """
@@ -20,6 +25,7 @@ def fine(completions): return [1.0] * len(completions)
 def raises(completions): return [1 / (os.environ["RANK"] != "1")] * len(completions)
 def nan(completions): return [float("nan" if os.environ["RANK"] == "1" else 0)] * len(completions)
 """
+NO_RETRIES = {}
 MISTAKES = {
     "unknown strategy": ({"strategy": "zero9"}, "zero9"),
     "unknown model": ({"pretrain": "no-such-model"}, "cannot load the model 'no-such-model'"),
@@ -76,6 +82,64 @@ def failing_callback():
     return toy.error_of(fit), trainer.step
 
 
+def failing_on_one_rank(folder, where, name):
+    """Rank 1 fails in step 2. Gives the error, the checkpoints, and whether a resume ends as the unbroken run does."""
+    strategy = toy.strategy_named(name)
+
+    class Faulty:
+        def __init__(self):
+            self.trainer = None
+
+        def check(self, place):
+            if (place, strategy.rank) == (where, 1) and self.trainer and self.trainer.step == 1:
+                raise KeyError("mine")
+
+        def reward(self, completion_ids):
+            self.check("reward")
+            return toy.even_share(completion_ids)
+
+        def loss(self, log_probs, old, advantages):
+            self.check("loss")
+            return -(log_probs - old).exp() * advantages
+
+    def run(output, fails):
+        faulty, output = Faulty(), str(folder / f"{where}-{output}")
+        settings = {"output": output, "max_steps": 2, "mini_batch_size": 12, "policy_loss": faulty.loss}
+        trainer, fit = toy.toy_run("grpo", strategy, reward=faulty.reward, **settings | NO_RETRIES)
+        faulty.trainer = trainer if fails else None
+        fit()
+        return toy.weights_of(trainer)
+
+    error = toy.error_of(lambda: run("broken", fails=True))
+    saved = strategy.world.once(lambda: list(checkpoint.find(folder / f"{where}-broken/checkpoints")))
+    return error, saved, toy.same_bits(run("broken", fails=False), run("whole", fails=False))
+
+
+def slow_rank():
+    """A callback and a reward each take rank 1 longer than the timeout. Gives what this rank logged meanwhile."""
+
+    def dawdle():
+        time.sleep(6 * strategy.rank)
+
+    class Slow(Callback):
+        def on_learn_batch_start(self):
+            dawdle()
+
+    def reward(completion_ids):
+        dawdle()
+        return toy.even_share(completion_ids)
+
+    strategy = toy.strategy_named("ddp")
+    _, fit = toy.toy_run("grpo", strategy, max_steps=1, mini_batch_size=12, reward=reward, callbacks=[Slow()])
+    with (
+        mock.patch.object(watchdog, "REMINDER_SECONDS", 1),
+        mock.patch.object(heartbeat.log, "error") as logged,
+        mock.patch.object(world._heartbeat, "timeout", 3),
+    ):
+        fit()
+    return [call.args[0] % call.args[1:] for call in logged.call_args_list]
+
+
 def full_disk(folder):
     """From step 2 on, rank 1 cannot write a large file."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -113,5 +177,11 @@ def cases(folder):
     yield ("example", "unknown family"), partial(exit_of, "example", ["--model", "gpt9"])
     yield ("other_data",), other_data
     yield ("failing_callback",), failing_callback
+    for where, name in (("reward", "colossalai_zero2"), ("loss", "fsdp")):
+        yield ("failing", where), partial(failing_on_one_rank, folder, where, name)
+    yield ("slow_rank",), slow_rank
+    for name in toy.STRATEGIES[1:]:
+        for lora_rank in (0, 2):
+            yield ("chained", name, lora_rank), partial(chained, name, lora_rank)
     yield ("full_disk",), partial(full_disk, folder)
     yield ("lone_callback",), lone_callback

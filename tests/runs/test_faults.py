@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tests import launch, toy
 from tests.runs import kill_and_resume
 from tests.runs.fault_cases import MISTAKES, flags, write_inputs
+from tests.runs.test_stages import assert_each_starts_at_its_reference
 
 TROUBLE = """
 import os, pathlib, signal, time
@@ -25,6 +26,8 @@ def reward(completion_ids):
         time.sleep(600)
     if trouble == "die" and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGKILL)
+    if trouble == "stop" and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGSTOP)
     if trouble == "fail" and os.environ["RANK"] == "1":
         Critic.forward = lambda *args: {}["out of memory on rank 1"]
     return [len(set(ids)) / 4 for ids in completion_ids]
@@ -64,6 +67,26 @@ def test_a_callbacks_error_on_one_rank_ends_all_after_the_step(faults):
     assert faults("failing_callback") == [("CoachError: rank 1 failed: KeyError: 'mine'", 1), ("KeyError: 'mine'", 1)]
 
 
+@pytest.mark.parametrize("where", ["reward", "loss"])
+def test_a_users_error_on_one_rank_leaves_a_sharded_checkpoint_of_the_step_before(faults, where):
+    for error, saved, resumed_exactly in faults("failing", where):
+        assert "KeyError: 'mine'" in error
+        assert (saved, resumed_exactly) == ([1], True)
+
+
+def test_a_rank_that_is_slow_in_a_users_code_is_named_and_outlasts_the_timeout(faults):
+    waiting, slow = faults("slow_rank")
+    assert re.fullmatch(r"rank 0 has waited .* seconds for rank 1, which is still at work", waiting[0])
+    assert not slow
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("name", toy.STRATEGIES[1:])
+def test_chained_stages_start_at_their_reference_under_every_strategy(faults, name, lora_rank):
+    for dpo, grpo in faults("chained", name, lora_rank):
+        assert_each_starts_at_its_reference(dpo, grpo, 1e-2 if name == "colossalai_gemini" else 1e-5)
+
+
 def test_a_callback_on_one_rank_keeps_the_ranks_in_step(faults):
     assert faults("lone_callback") == [[True], []]
 
@@ -82,17 +105,30 @@ def test_sigterm_abandons_the_rollout_and_saves_on_all_ranks(tmp_path, command):
     process.send_signal(signal.SIGTERM)
     status, output = launch.finish(process)
     assert status
-    assert "Stopped at step 2; the same command goes on" in output
+    assert re.search(r"Stopped at step 2\. Wrote:.*To go on: .* -m coach ppo --config", output, re.DOTALL)
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-2"]
 
 
 @pytest.mark.parametrize(("trouble", "shown"), [("fail", "KeyError: 'out of memory on rank 1'"), ("die", "SIGKILL")])
-def test_a_rank_that_fails_or_dies_ends_the_other_and_its_error_is_the_one_shown(command, trouble, shown):
-    status, output = launch.run(launch.torchrun(2, *command()), env=launch.environment(TROUBLE=trouble))
+def test_a_rank_that_fails_or_dies_ends_the_other_and_its_error_is_the_one_shown(tmp_path, command, trouble, shown):
+    name = "ddp" if trouble == "die" else "colossalai_gemini"
+    status, output = launch.run(launch.torchrun(2, *command(strategy=name)), env=launch.environment(TROUBLE=trouble))
     assert status
     assert shown in output
     assert "[rank0]: Traceback" not in output
     assert "forcefully exiting" not in output, "torchrun did not have to wait and kill it"
+    assert "To go on (after a change" in output
+    assert (tmp_path / "run/checkpoints/step-2").exists() == (name == "ddp"), "where rank 0 holds all, it saves alone"
+
+
+@pytest.mark.slow
+def test_a_stopped_rank_is_named_and_ends_the_run_with_a_checkpoint(tmp_path, command):
+    arguments = launch.torchrun(2, *command(strategy="ddp", timeout=20))
+    status, output = launch.run(arguments, env=launch.environment(TROUBLE="stop"))
+    assert status
+    assert "coach: error: rank 0 gives up waiting for rank 1 after 20 seconds" in output
+    assert "[rank0]: Traceback" not in output
+    assert (tmp_path / "run/checkpoints/step-2").exists()
 
 
 def test_a_run_killed_at_random_moments_ends_as_the_unbroken_one(tmp_path):

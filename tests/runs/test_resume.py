@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import threading
 from contextlib import nullcontext
 
 import pytest
@@ -85,20 +86,21 @@ def test_the_logs_go_on_without_a_gap_or_a_repeat(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_abandons_the_rollout_or_evaluation_in_progress_and_saves(tmp_path, number, call):
     """The reward's calls: evaluation, step 1, evaluation, step 2, evaluation, step 3, evaluation."""
-    calls = []
+    calls, armed = [], threading.Event()
 
     def signalling(completion_ids):
         calls.append("started")
-        if len(calls) == call:
+        if armed.is_set() and len(calls) == call:
             os.kill(os.getpid(), number)
             calls.append("went on")
         return toy.even_share(completion_ids)
 
-    settings, before = {"max_steps": 3, "eval_steps": 1}, signal.getsignal(number)
-    signalling.__name__ = toy.even_share.__name__  # a reward of another name would be another run
+    settings, before = {"max_steps": 3, "eval_steps": 1, "reward": signalling}, signal.getsignal(number)
     whole = run("ppo", tmp_path / "whole", HELD_OUT, **settings)
+    calls.clear()
+    armed.set()
     with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit):
-        run("ppo", tmp_path / "broken", HELD_OUT, reward=signalling, **settings)
+        run("ppo", tmp_path / "broken", HELD_OUT, **settings)
     assert "went on" not in calls
     assert steps_in(tmp_path / "broken")[-1] == (call - 1) // 2
     assert signal.getsignal(number) is before
@@ -165,15 +167,21 @@ def test_changed_data_is_refused_and_a_fork_may_change_anything(tmp_path):
 
 def test_another_reward_is_refused(tmp_path):
     run("ppo", tmp_path, max_steps=1)
-    with pytest.raises(CoachError, match=r"reward: \['even_share'\] and \['lambda'\]"):
+    with pytest.raises(CoachError, match="differ in reward; the code of reward"):
         run("ppo", tmp_path, max_steps=2, reward=lambda completions: [0] * len(completions))
 
 
-def test_steps_past_a_schedule_that_ended_at_zero_get_a_warning(tmp_path, caplog):
-    run("sft", tmp_path, max_steps=1, lr_schedule="linear")
-    assert not caplog.text
-    run("sft", tmp_path, max_steps=2, lr_schedule="linear")
-    assert "from step 1 on the learning rate is 0" in caplog.text
+def test_steps_past_a_schedule_that_ended_at_zero_are_refused_or_stretch_it(tmp_path):
+    run("sft", tmp_path, epochs=1, lr_schedule="cosine")
+    before = contents(tmp_path)
+    with pytest.raises(CoachError, match=r"is 0 from step 3 on.*--accept_changes to stretch it to step 6"):
+        run("sft", tmp_path, epochs=2, lr_schedule="cosine")
+    assert contents(tmp_path) == before
+    run("sft", tmp_path, epochs=2, lr_schedule="cosine", accept_changes=True)
+    assert [line["lr"] for line in toy.logged(tmp_path)[3:]] == pytest.approx([5e-4, 2.5e-4, 0.66987e-4], rel=1e-4)
+    assert RunFolder(tmp_path).read_record()["accepted_changes"] == [
+        {"step": 3, "changes": ["the schedule's end: 3 and 6"]}
+    ]
 
 
 def flip_a_bit(file):
@@ -301,7 +309,7 @@ def test_a_finished_run_without_its_checkpoints_is_left_alone(tmp_path):
 
 def test_an_evaluation_that_a_signal_put_off_can_still_be_the_best(tmp_path):
     def rising(completions):
-        if trainer.step == 2 and interrupt:
+        if trainer.step == 2 and not trainer.resumed:
             os.kill(os.getpid(), signal.SIGTERM)
         return [trainer.step] * len(completions)
 

@@ -30,7 +30,8 @@ class InputConfig(DataConfig):
     """The same, for evaluation."""
 
     resume_from: str | None = None
-    """A checkpoint or run folder to fork from, into a new output. A fork may change any setting."""
+    """A checkpoint or run folder to fork from, into a new output. A fork may change any setting, and makes
+    a whole pass over new data."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +63,10 @@ class DPOCommand(TrainCommand, DPOConfig):
     reference: str | None = None
     """The model that the log-ratios are taken against. By default, the one that the policy starts as."""
 
-    lr: float = 5e-6
-    """The learning rate at the schedule's peak."""
+    _full_lr = 5e-6
+
+    lr: float | None = None
+    """The learning rate at the schedule's peak. By default 5e-6, and ten times that under LoRA."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +101,7 @@ class PPOCommand(PPOConfig, OnlineCommand):
     """What the critic starts from. By default the reward model, if that has the actor's vocabulary, or the actor."""
 
     critic_lr: float | None = None
-    """The critic's learning rate. By default, lr."""
+    """The critic's learning rate. By default lr, or without that lr's default for a model such as the critic."""
 
     critic_weight_decay: float | None = None
     """The critic's weight decay. By default, weight_decay."""
@@ -125,16 +128,20 @@ class PPOCommand(PPOConfig, OnlineCommand):
 class GRPOCommand(GRPOConfig, OnlineCommand):
     """The learning rate."""
 
-    lr: float = 1e-5
-    """The learning rate at the schedule's peak."""
+    _full_lr = 1e-5
+
+    lr: float | None = None
+    """The learning rate at the schedule's peak. By default 1e-5, and ten times that under LoRA."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TRPACommand(TRPAConfig, OnlineCommand):
     """The learning rate."""
 
-    lr: float = 1e-5
-    """The learning rate at the schedule's peak."""
+    _full_lr = 1e-5
+
+    lr: float | None = None
+    """The learning rate at the schedule's peak. By default 1e-5, and ten times that under LoRA."""
 
 
 @dataclass(frozen=True, kw_only=True)

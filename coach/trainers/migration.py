@@ -1,0 +1,92 @@
+"""Runs that the first release stored. They go on with its defaults, and adopt the fingerprints that it never took."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import MISSING, fields, replace
+from typing import Any, TypeVar
+
+from coach.config.training import FREE_ON_RESUME, TrainConfig
+from coach.errors import CoachError
+from coach.plugins import is_plugin
+from coach.rewards.loading import RULES, is_classifier
+from coach.runs.folder import RunFolder
+from coach.runs.settings import as_stored
+from coach.trainers.identity import (
+    ARGUMENTS,
+    BASE,
+    CODE,
+    CONFIG,
+    FILE_SETTINGS,
+    TRAINING,
+    WEIGHTS,
+    Identity,
+    without_places,
+)
+
+C = TypeVar("C", bound=TrainConfig)
+
+CORRECTED = "the corrected "
+"""Starts the name of an entry that stands for a result which this release gives differently."""
+
+_NEVER_TAKEN = (BASE, CONFIG, TRAINING, CODE, ARGUMENTS, "version", "the chat template")
+_CORRECTED_RULES = ("gsm8k", "math", "kk")
+
+
+def is_older(identity: Mapping[str, Any]) -> bool:
+    """Whether an earlier release stored it."""
+    return "version" not in identity
+
+
+def with_stored_defaults(config: C) -> C:
+    """`config`, with the defaults that the run in its `output` began with for the settings that were not given."""
+    record = None
+    with suppress(CoachError):  # the run says what is wrong with its folder when it opens it
+        record = RunFolder(config.output).record() if config.output else None
+    defaults, today = defaults_of(record, config) if record else {}, _field_defaults(config)
+    wanted = {name: value for name, value in defaults.items() if name in today and getattr(config, name) == today[name]}
+    return replace(config, **wanted) if wanted else config
+
+
+def defaults_of(record: Mapping[str, Any], config: TrainConfig) -> dict[str, Any]:
+    """The settings whose defaults have changed since the run of `record` began, with the values that it has."""
+    if not is_older(stored := record["identity"]):
+        return record.get("defaults", {})
+    # A rate that was not given was the full model's under LoRA too, and a failed episode had a reward.
+    defaults = {name: stored[name] for name in ("lr", "sft_lr", "error_penalty") if name in stored}
+    if "max_new_tokens" in stored and not (stored["max_new_tokens"] or stored["max_length"]):
+        defaults["max_new_tokens"] = 128
+    if stored.get("lora_rank") and getattr(config, "lora_rank", 0):
+        defaults["lora_train_tokens"] = []
+    models = [spec for spec in getattr(config, "reward", ()) if spec not in RULES and not is_plugin(spec)]
+    if stored.get("reward_label", "") is None and any(map(is_classifier, models)):
+        defaults["reward_label"] = "-1"
+    return defaults
+
+
+def migrated(
+    stored: Identity, current: Identity, config: TrainConfig, free: frozenset[str] = FREE_ON_RESUME
+) -> Identity:
+    """The identity `stored` as this release would have stored it. `current` is that of the run that meets it."""
+    if not is_older(stored):
+        return stored
+    # A setting that it did not know had what is now the default, unless `defaults_of` says otherwise.
+    known = (
+        as_stored(_field_defaults(config))
+        | without_places(stored, free - {"data", "ptx_data", "worked_example"})
+        | defaults_of({"identity": stored}, config)
+    )
+    identity = {name: value for name, value in known.items() if name in current or name.startswith(WEIGHTS)}
+    identity |= {name: value for name, value in current.items() if name.startswith(_NEVER_TAKEN)}
+    identity |= {name: current[name] for name in FILE_SETTINGS if stored.get(name) and isinstance(current[name], list)}
+    rewards = current.get("reward") or []
+    if len(rewards) == len(before := identity.get("reward") or []) > 0:  # a model was named by its folder
+        identity["reward"] = [new if new == "model" else old for old, new in zip(before, rewards, strict=True)]
+    identity |= {f"{CORRECTED}rule {name}": "" for name in _CORRECTED_RULES if name in before}
+    if current.get(TRAINING + "reference") and stored.get("the actor's lora_rank and lora_alpha"):
+        identity[f"{CORRECTED}reference, which is now the model as this stage starts"] = ""
+    return identity
+
+
+def _field_defaults(config: TrainConfig) -> dict[str, Any]:
+    made = {one.name: one.default_factory() for one in fields(config) if one.default_factory is not MISSING}
+    return {one.name: one.default for one in fields(config) if one.default is not MISSING} | made

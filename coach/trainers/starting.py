@@ -1,0 +1,248 @@
+"""Where a run starts: anew, from its own checkpoint, or from another run's. What would not train is refused here."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from coach.config.training import TrainConfig
+from coach.errors import CoachError
+from coach.runs import checkpoint
+from coach.runs.command import resume_command
+from coach.runs.folder import RunFolder
+from coach.strategies.checkpointing import check_fits, first_intact
+from coach.strategies.prepared import PreparedOptimizer
+from coach.strategies.world import World
+from coach.trainers.identity import BASE, CODE, CONFIG, TRAINING, WEIGHTS, Identity, differing, listed
+from coach.trainers.migration import CORRECTED, is_older, migrated
+from coach.trainers.records import Plan, Position
+from coach.trainers.schedule import lr_factor
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What is on the disk: the `record` of an earlier start in the run's folder, and the checkpoint to go on from."""
+
+    record: dict[str, Any] | None = None
+    source: Path | None = None
+    manifest: checkpoint.Manifest | None = None
+    own: bool = False
+    """Whether that checkpoint is the run's own, and not one that it forks from."""
+
+    @classmethod
+    def find(cls, folder: RunFolder | None, resume_from: str | Path | None, world: World) -> "Earlier":
+        """Every rank calls it, once the folder is locked."""
+        record, own = world.once(lambda: _own_work(folder, resume_from)) if folder else (None, [])
+        if not (paths := own or (resume_from and world.once(lambda: checkpoint.candidates(Path(resume_from))))):
+            return cls(record)
+        return cls(record, *first_intact(paths, world), own=bool(own))
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What the checkpoint holds beside its tensors."""
+        return self.manifest.state if self.manifest else {}
+
+    @property
+    def identity(self) -> Identity:
+        """That of the run which is resumed or forked, if any is."""
+        return (self.record or self.state).get("identity", {})
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run starts."""
+
+    schedule: range
+    """The steps that the learning-rate schedule spans."""
+    position: Position | None = None
+    accepted: Mapping[str, str] = field(default_factory=dict)
+    """The changes that `accept_changes` lets pass."""
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class Starter:
+    """Decides how a run goes on from what is on the disk. It loads nothing, and talks to no other rank."""
+
+    config: TrainConfig
+    plan: Plan
+    identity: Identity
+    optimizers: Mapping[str, PreparedOptimizer]
+    sources: Mapping[str, str]
+    """By the name of each model, where it was loaded from."""
+    schedules: Mapping[str, TrainConfig]
+    steps_for: Callable[[int], int]
+    """How many of this run's steps draw so many rows."""
+
+    def start(self, earlier: Earlier) -> Start:
+        """Refuses a start that would lose work, go on with something else than was trained, or make no update."""
+        if earlier.own:
+            start = self._resume(earlier)
+        else:
+            changed = self._changes(earlier.identity) if earlier.record else {}
+            check_changes(changed, earlier.identity, self.config)
+            start = self._fork(earlier) if earlier.source else Start(range(self.plan.steps(Position())))
+            start = replace(start, accepted={**changed, **start.accepted})
+        self._check_rates(start)
+        return start
+
+    def _changes(self, stored: Identity) -> dict[str, str]:
+        return differing(migrated(stored, self.identity, self.config), self.identity)
+
+    def _resume(self, earlier: Earlier) -> Start:
+        record, position, output = earlier.record, self._position(earlier), self.config.output
+        assert record is not None
+        changed, schedule = (
+            self._changes(record["identity"]),
+            range(record.get("schedule_start", 0), record["schedule_end"]),
+        )
+        if self.plan.steps(position) == position.step:  # a correction cannot change what is done
+            changed = {name: text for name, text in changed.items() if not name.startswith(CORRECTED)}
+        check_changes(changed, record["identity"], self.config)
+        check_fits(*_checkpoint_of(earlier), self.optimizers)
+        if "data" in changed and position.step in (record["finished_at"], self.plan.steps(position)):
+            position = self._onto_new_rows(position)
+            schedule = range(position.step, self.plan.steps(position))
+        elif changed.keys() & {"data", "batch_size"}:
+            position = self._recounted(position)
+        end = self.plan.steps(position)
+        if changed and end == position.step:
+            raise CoachError(f"the run in {output} is at its last step, {end}, so a change has no effect: ask for more")
+        if end > max(schedule.stop, position.step) and not all(self._factors(schedule.stop, schedule)):
+            if not self.config.accept_changes:
+                raise CoachError(
+                    f"the learning rate of the run in {output} is 0 from step {schedule.stop} on, where its schedule "
+                    f"ends, so further steps would learn nothing. Add --accept_changes to stretch it to step {end}"
+                )
+            changed["the schedule's end"] = f"the schedule's end: {schedule.stop} and {end}"
+            schedule = range(schedule.start, end)
+        exported = RunFolder.exported_step(record)
+        if exported > position.step and (changed or end < exported) and RunFolder(str(output)).holds_model():
+            raise CoachError(
+                f"{output} holds the model of step {exported}, which this run would replace and could not write "
+                f"again, since its latest checkpoint is of step {position.step}: move that model away, or fork the run"
+            )
+        return Start(schedule, position, changed, finished=record["finished_at"] == position.step == end)
+
+    def _fork(self, earlier: Earlier) -> Start:
+        source, manifest = _checkpoint_of(earlier)
+        check_fits(source, manifest, self.optimizers)
+        stored, before = migrated(manifest.state["identity"], self.identity, self.config), self._position(earlier)
+        if (changed := self._unasked_changes(stored, earlier)) and not self.config.accept_changes:
+            raise CoachError(
+                f"the run of {source} and this fork differ in {listed(changed)}. Give the models and the code that "
+                "it was trained with, or add --accept_changes. To start a new stage, give its model as pretrain"
+            )
+        # A fork has evaluations and logs of its own, and its steps may be of another size.
+        position = Position(before.step, before.step * self.plan.per_step, before.draws, offset=before.offset)
+        new_rows = stored["data"] != self.identity["data"]
+        if new_rows:
+            position = self._onto_new_rows(position)
+        elif stored["batch_size"] != self.identity["batch_size"]:
+            position = self._recounted(position)
+        end = self.plan.steps(replace(position, step=0, timestep=0))
+        if not self.config.output and end == position.step:  # this is how a run without a folder resumes
+            position.updates = before.updates
+        elif end <= position.step:
+            raise CoachError(
+                f"{source} is at step {position.step}, and this run ends at step {end}. With resume_from, steps are "
+                "counted from the checkpoint's: ask for more, or export the checkpoint and give that as pretrain"
+            )
+        return Start(
+            range(position.step if new_rows else manifest.state.get("schedule_start", 0), end), position, changed
+        )
+
+    def _unasked_changes(self, stored: Identity, earlier: Earlier) -> dict[str, str]:
+        """A fork may name other models and code. What has changed under the same name was not asked for."""
+        saved, named = _checkpoint_of(earlier)[1].models, earlier.state.get("sources", {})
+        entries = [CODE + name for name in self.identity if stored.get(name) == self.identity[name]]
+        learners = dict(zip(self.sources, self.optimizers, strict=False))
+        for name, place in self.sources.items():
+            if name in learners:  # the checkpoint replaces the weights that train, and no others
+                frozen = [] if saved[learners[name]].description["trains_all"] else [BASE + name, WEIGHTS + name]
+                entries += [CONFIG + name, *(frozen[1:] if is_older(earlier.state["identity"]) else frozen[:1])]
+            elif place and place == named.get(name):
+                entries += [CONFIG + name, BASE + name]
+        both = [name for name in entries if name in stored and name in self.identity]
+        changed = differing({name: stored[name] for name in both}, {name: self.identity[name] for name in both})
+        # Another trainer is another stage, whose reference would be the checkpoint's model and not pretrain.
+        starts = [
+            [self.identity.get(kind + name) for kind in (WEIGHTS, TRAINING)] for name in ("pretrain", "reference")
+        ]
+        if stored["trainer"] != self.identity["trainer"] and starts[0] == starts[1]:
+            changed["trainer"] = "the trainer, so that the reference would be pretrain and not the checkpoint's model"
+        return changed
+
+    def _position(self, earlier: Earlier) -> Position:
+        stored = earlier.state["position"]
+        return Position(**{"updates": dict.fromkeys(self.optimizers, stored["step"])} | stored)
+
+    def _onto_new_rows(self, position: Position) -> Position:
+        return self._recounted(replace(position, draws=position.draws | {"data": 0}))
+
+    def _recounted(self, position: Position) -> Position:
+        """Epochs count rows, and the steps so far drew other ones or another number."""
+        offset = position.step - self.steps_for(position.draws.get("data", 0))
+        return replace(position, timestep=position.step * self.plan.per_step, offset=offset)
+
+    def _factors(self, step: int, schedule: range) -> list[float]:
+        return [lr_factor(config, step - schedule.start, len(schedule)) for config in self.schedules.values()]
+
+    def _check_rates(self, start: Start) -> None:
+        position, (role, optimizer) = start.position or Position(), next(iter(self.optimizers.items()))
+        steps = range(position.step, self.plan.steps(position))
+        if steps and not any(group["lr"] for group in optimizer.param_groups):
+            raise CoachError(f"the {role}'s learning rate is 0, so this run can make no update: give an lr above 0")
+        if steps and not position.updates.get(role) and not any(self._factors(n, start.schedule)[0] for n in steps):
+            raise CoachError(
+                "this run can make no update, since its only step is the warm-up's first, at a learning rate of 0: ask "
+                "for more steps, or leave the warm-up out"
+            )
+
+
+def check_changes(changed: Mapping[str, str], stored: Identity, config: TrainConfig, instead: str = "") -> None:
+    """Refuse to go on in the run's folder with what has `changed`, unless that is accepted."""
+    output = config.output
+    if not changed or (config.accept_changes and "trainer" not in changed):
+        return
+    texts = {name: name if name.startswith(CORRECTED) else text for name, text in changed.items()}
+    problem = f"the run in {output} and this one differ in {listed(texts)}"
+    if "trainer" in changed:
+        raise CoachError(f"{problem}. Give a new output, and that run's model as pretrain, or fork it with resume_from")
+    if is_older(stored) and all(
+        name.endswith(("data", "chat template")) or name.startswith(CORRECTED) for name in changed
+    ):
+        command = resume_command(str(output), "--accept_changes") or "run it again with accept_changes=True"
+        raise CoachError(
+            f"{problem}. An earlier release began it, and this one reads data and grades answers more exactly, so it "
+            f"would not end as it would have. To go on with its weights, moments and step: {command}"
+        )
+    instead = instead or f"fork it: give a new output, and resume_from {output}"
+    raise CoachError(
+        f"{problem}. Add --accept_changes (in Python, accept_changes=True) to go on with that, go back to what it had, "
+        f"or {instead}"
+    )
+
+
+def _checkpoint_of(earlier: Earlier) -> tuple[Path, checkpoint.Manifest]:
+    assert earlier.source is not None and earlier.manifest is not None
+    return earlier.source, earlier.manifest
+
+
+def _own_work(folder: RunFolder, resume_from: str | Path | None) -> tuple[dict[str, Any] | None, list[Path]]:
+    """The record of an earlier start, and its checkpoints, the latest first."""
+    record, own = folder.record(), list(checkpoint.find(folder.checkpoints).values())
+    if record is None:
+        return None, own
+    if not own and (record["finished_at"] is not None or folder.holds_model()):
+        ended = "is finished" if record["finished_at"] is not None else "has written a model"
+        raise CoachError(
+            f"the run in {folder.path} {ended}, and cannot go on since its checkpoints are gone. To train further, "
+            "give its model as pretrain, and a new output"
+        )
+    source = record["forked_from"]
+    has_moved = source and not Path(source).exists()
+    expected = [Path(path).resolve() for path in (folder.path, folder.checkpoints, *own[:1], source) if path]
+    if resume_from and not has_moved and Path(resume_from).resolve() not in expected:
+        raise CoachError(f"{folder.path} holds a run already: give a new output to fork from {resume_from}")
+    return record, own
