@@ -25,6 +25,13 @@ def _own_cache(tmp_path_factory):
     os.environ["COACH_CACHE"] = str(tmp_path_factory.mktemp("coach-cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_pause_before_retries():
+    from coach.rewards import calling
+
+    calling.PAUSES = (0,)
+
+
 @pytest.fixture(scope="session")
 def on_ranks(tmp_path_factory):
     from tests.launch import Launches

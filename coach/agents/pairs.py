@@ -27,16 +27,17 @@ def sides_to_score(branches: Iterable[Branch], config: IPRConfig) -> list[Side]:
 
 
 def make_pairs(branches: Iterable[Branch], step_rewards: Mapping[State, float], config: IPRConfig) -> list[Row]:
-    """The pairs in IPR's format, each with its `step` and its `winner`."""
+    """The pairs in IPR's format, each with its `step` and its `winner`. A step pair needs both step rewards."""
 
-    def step_reward(side: Side) -> float:
-        return side.reward if side.final else step_rewards[side.state]
+    def wins_step(*sides: Side) -> bool:
+        chosen, rejected = (side.reward if side.final else step_rewards.get(side.state) for side in sides)
+        return chosen is not None and rejected is not None and _beats(chosen, rejected, config.step_threshold)
 
     return [
         _pair(branch, chosen, rejected)
         for branch in branches
         for chosen, rejected in contests(branch, config)
-        if not branch.step or _beats(step_reward(chosen), step_reward(rejected), config.step_threshold)
+        if not branch.step or wins_step(chosen, rejected)
     ]
 
 

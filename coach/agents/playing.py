@@ -34,7 +34,10 @@ def branches_of(rows: Iterable[Row], experts: Sequence[Trajectory]) -> list[Bran
 
 
 def score_steps(play: Play, sides: Iterable[Side], known: Container[State], samples: int, seed: int) -> list[Row]:
-    """For each state after a side's first action that is not `known`: the mean outcome of `samples` rollouts."""
+    """For each state after a side's first action that is not `known`: the mean outcome of `samples` rollouts.
+
+    Those that are left out do not count. If all are, the step reward is None.
+    """
     new = list({side.state: side for side in sides if side.state not in known}.values())
     # The keys leave the round out, so that a state's step reward does not depend on when it is first needed.
     starts = [
@@ -47,8 +50,9 @@ def score_steps(play: Play, sides: Iterable[Side], known: Container[State], samp
 
 
 def _scored(side: Side, rollouts: list[Trajectory]) -> Row:
-    outcomes = [rollout.reward for rollout in rollouts]
-    row = {"id": side.task, "step": len(side.actions) - 1, "step_reward": fmean(outcomes), "outcomes": outcomes}
+    outcomes = [rollout.reward for rollout in rollouts if rollout.scored]
+    step_reward = fmean(outcomes) if outcomes else None
+    row = {"id": side.task, "step": len(side.actions) - 1, "step_reward": step_reward, "outcomes": outcomes}
     return row | {"endings": [rollout.ending for rollout in rollouts], "actions": to_turns(side.actions)}
 
 

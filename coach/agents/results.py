@@ -8,18 +8,20 @@ from typing import Any
 
 from coach.agents.records import Row, Trajectory
 from coach.environments.evaluation import standard_error
+from coach.errors import CoachError
 
 _HEADLINE = ("test_reward", "test_standard_error", "test_gain", "test_gain_standard_error")
 
 
 def measures(split: str, played: Sequence[Trajectory]) -> dict[str, Any]:
     """What one evaluation found."""
-    rewards = [one.reward for one in played]
+    rewards = [one.reward for one in played if one.scored]
     found = {
         "reward": fmean(rewards),
         "standard_error": standard_error(rewards),
         "turns": fmean(len(one.places) for one in played),
         "invalid_actions": sum(one.invalid for one in played),
+        "left_out": len(played) - len(rewards),
         "endings": _counts([one.ending for one in played]),
     }
     return {f"{split}_{name}": value for name, value in found.items()}
@@ -27,7 +29,13 @@ def measures(split: str, played: Sequence[Trajectory]) -> dict[str, Any]:
 
 def gain(played: Sequence[Trajectory], baseline: Sequence[Trajectory]) -> dict[str, Any]:
     """The gain in reward over `baseline`. It is taken task by task, so its error leaves out how much tasks vary."""
-    gains = [one.reward - other.reward for one, other in zip(played, baseline, strict=True)]
+    gains = [
+        one.reward - other.reward for one, other in zip(played, baseline, strict=True) if one.scored and other.scored
+    ]
+    if not gains:
+        raise CoachError(
+            "no test task was played without a failure of the environment both after SFT and in this round"
+        )
     return {"test_gain": fmean(gains), "test_gain_standard_error": standard_error(gains)}
 
 
@@ -36,7 +44,7 @@ def counts(explored: Sequence[Row], scored: Sequence[Row], pairs: Sequence[Row])
     return {
         "explored": len(explored),
         "explored_endings": _counts([row["ending"] for row in explored]),
-        "rollouts": sum(len(row["outcomes"]) for row in scored),
+        "rollouts": sum(len(row["endings"]) for row in scored),
         "rollout_endings": _counts([ending for row in scored for ending in row["endings"]]),
         "outcome_pairs": sum(pair["step"] == 0 for pair in pairs),
         "step_pairs": sum(pair["step"] > 0 for pair in pairs),

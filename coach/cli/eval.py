@@ -12,20 +12,27 @@ from coach.config.commands.inference import EvalCommand
 from coach.config.episodes import EpisodeConfig
 from coach.config.rewards import ScoringConfig
 from coach.config.sampling import SamplingConfig
+from coach.config.source import source_of
 from coach.data import Rows, load_groups, load_prompts, sources
 from coach.environments import evaluate_episodes
 from coach.errors import CoachError
 from coach.models.loading import has_head
-from coach.rewards.loading import is_classifier, load_reward, load_rewards
+from coach.rewards.loading import is_classifier, load_reward, load_rewards, model_rewards
 from coach.trainers import evaluate_loss, evaluate_pairs, evaluate_reward, evaluate_similarity
 
 Results = dict[str, Any]
+
+_WHOLE = ". To measure whole ones, raise --max_new_tokens, and --max_length if it is set."
 
 
 def run(settings: EvalCommand) -> None:
     """Print the results as one JSON object."""
     measuring = Measuring(settings)
-    measuring.show(json.dumps(measuring.results()))
+    measuring.show(json.dumps(results := measuring.results()))
+    if share := results.get("truncated_share"):
+        measuring.note(f"{share:.1%} of the responses were cut off{_WHOLE}")
+    if turns := results.get("cut_turns"):
+        measuring.note(f"{turns:,} turns were cut off{_WHOLE}")
 
 
 class Measuring(Inference[EvalCommand]):
@@ -53,6 +60,7 @@ class Measuring(Inference[EvalCommand]):
 
     def _reward(self) -> Results:
         settings, rows = self.settings, self._rows(load_prompts)
+        model_rewards(settings)  # a mistake in one should cost no model loading
         actor = self.load_actor()
         rewards = load_rewards(settings.reward, strategy=self.strategy, label=settings.reward_label)
         options = self._sampling(SamplingConfig) | shared_values(settings, ScoringConfig)
@@ -99,6 +107,6 @@ def _load_embedder(name: str, device: str) -> Any:
     except ImportError as error:
         raise CoachError(f"embedding_model needs `pip install sentence-transformers` ({error})") from error
     try:
-        return SentenceTransformer(name, device=device)
+        return SentenceTransformer(name, device=device, trust_remote_code=source_of(name).trust_remote_code)
     except (OSError, ValueError) as error:
         raise CoachError(f"cannot load the embedding model {name!r}: {error}") from error

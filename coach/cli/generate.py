@@ -26,6 +26,7 @@ def _respond(inference: Inference[GenerateCommand]) -> None:
         inference.note(f"data: {prompts.report}")
     if tokenizer.chat_template and not settings.data and not settings.chat:
         inference.note("The prompt is continued as plain text. With --chat it goes through the chat template.")
+    cut = 0
     for samples in responses(inference.load_actor(), prompts, tokenizer, settings, inference.strategy):
         for sample in samples:
             text = str(sample.text)
@@ -34,6 +35,9 @@ def _respond(inference: Inference[GenerateCommand]) -> None:
                 inference.show(json.dumps(sample.prompt.columns | row))
             else:
                 inference.show(text.strip() if settings.chat else text)
+            cut += not sample.finished
+    if cut and not settings.max_new_tokens:
+        inference.note(f"{cut:,} of the responses were cut off by the default limit, or by the model's.")
 
 
 def _converse(inference: Inference[GenerateCommand]) -> None:

@@ -33,7 +33,7 @@ class GroupConfig(OnlineConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "replace_rounds")
+        self._within(1, 10_000, "replace_rounds")
         if self.num_samples < 2 or self.greedy or self.top_k == 1:
             raise CoachError(
                 "a prompt's responses are compared with each other, so they must differ: set num_samples to 2 or more, "

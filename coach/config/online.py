@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-from coach.config.base import names_of
 from coach.config.episodes import EpisodeConfig
 from coach.config.rewards import ScoringConfig
-from coach.config.sampling import SamplingConfig
-from coach.config.training import TrainConfig
+from coach.config.sampling import MAX_SAMPLES
+from coach.config.training import MAX_BATCH_SIZE, TrainConfig
 from coach.errors import CoachError
 
 
@@ -32,7 +31,15 @@ class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(1, "mini_batch_size", "ppo_epochs", "eval_samples")
+        self._within(1, MAX_SAMPLES, "eval_samples")
+        self._within(1, MAX_BATCH_SIZE, "mini_batch_size")
+        self._within(1, 1000, "ppo_epochs")
         self._at_least(0, "unfinished_penalty")
+        if self.batch_size * self.num_samples > MAX_BATCH_SIZE:
+            raise CoachError(
+                f"a step has at most {MAX_BATCH_SIZE:,} responses, not {self.batch_size * self.num_samples:,}: lower "
+                "batch_size or num_samples"
+            )
         if self.eval_greedy and self.eval_samples > 1:
             raise CoachError("with eval_greedy all eval_samples would be the same: keep one of the two")
 
@@ -44,7 +51,7 @@ class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
     def check_use(self, *, env: bool, evaluates: bool) -> None:
         """Refuse what has no effect with or without an environment, or without evaluations."""
         if not env:
-            self._refuse("without an environment", *names_of(EpisodeConfig, beyond=SamplingConfig))
+            self._refuse_episode_settings("without an environment")
         if env and self.unfinished_penalty:
             raise CoachError("unfinished_penalty is for single responses: for an episode, set limit_penalty")
         if not evaluates and (self.eval_greedy or self.eval_samples > 1):
@@ -52,4 +59,5 @@ class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
 
     def for_evaluation(self) -> "OnlineConfig":
         """The settings that an evaluation samples with."""
-        return self.part(OnlineConfig, num_samples=self.eval_samples, do_sample=self.do_sample and not self.eval_greedy)
+        do_sample = self.do_sample and not self.eval_greedy
+        return self.part(OnlineConfig, batch_size=1, num_samples=self.eval_samples, do_sample=do_sample)

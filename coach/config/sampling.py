@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from coach.config.data import DataConfig
 from coach.errors import CoachError
 
-_DEFAULT_NEW_TOKENS = 128
+_DEFAULT_NEW_TOKENS = 1024
+
+MAX_SAMPLES = 2**16
+"""The most responses to one prompt."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +16,7 @@ class SamplingConfig(DataConfig):
     """Sampling. A model's own generation_config gives its stop tokens and nothing else."""
 
     max_new_tokens: int | None = None
-    """The most tokens in a response. By default as many as max_length leaves, and 128 without that."""
+    """The most tokens in a response. By default as many as max_length leaves, and 1024 without that."""
 
     num_samples: int = 1
     """Responses to each prompt."""
@@ -45,6 +48,7 @@ class SamplingConfig(DataConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(1, "max_new_tokens", "num_samples", "cache_tokens")
+        self._within(1, MAX_SAMPLES, "num_samples")
         self._at_least(0, "temperature", "top_k")
         self._within(0, 1, "top_p")
         self._positive("top_p", "repetition_penalty")

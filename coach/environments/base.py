@@ -21,6 +21,9 @@ class Step:
     done: bool = False
     invalid: bool = False
     """Whether the action did not parse. It uses up a step, and is counted."""
+    errors: Sequence[str] = field(default=(), compare=False)
+    """Failures that the action caused, such as a tool's on bad arguments. They are shown and counted, and the episode
+    goes on. For a failure that is not the agent's, raise."""
 
 
 class Environment(Protocol):

@@ -12,10 +12,11 @@ from coach.environments.records import Ending, Episode, Start
 from coach.environments.runner import EpisodeRunner
 from coach.errors import CoachError
 from coach.keys import derive_key
+from coach.rewards.base import INCIDENTS
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 
-_SLICE_TASKS = 1024
+_SLICE_EPISODES = 4096
 
 
 def evaluate_episodes(
@@ -39,7 +40,7 @@ def evaluate_episodes(
     episodes = [one for own in by_task for one in own]
     means = [fmean(rewards) for own in by_task if (rewards := [one.reward for one in own if one.scored])]
     if not means:
-        raise CoachError(f"no reward applies to any of the {len(episodes)} episodes: all got None")
+        raise CoachError(f"no reward applies to any of the {len(episodes)} episodes: all got None, or failed")
     mean, error, z = fmean(means), standard_error(means), NormalDist().inv_cdf(0.975)
     return {
         "reward": mean,
@@ -47,6 +48,9 @@ def evaluate_episodes(
         "reward_interval": None if error is None else [mean - z * error, mean + z * error],
         "turns": fmean(one.turns for one in episodes),
         "invalid_actions": fmean(one.invalid for one in episodes),
+        "tool_errors": sum(len(one.tool_errors) for one in episodes),
+        "cut_turns": sum(len(one.cut_turns) for one in episodes),
+        **{name: sum(name in one.incidents for one in episodes) for name in INCIDENTS},
         "endings": {ending: sum(one.ending == ending for one in episodes) for ending in get_args(Ending)},
         "left_out": sum(not one.scored for one in episodes),
         "episodes": len(episodes),
@@ -61,10 +65,11 @@ def standard_error(values: Sequence[float]) -> float | None:
 
 def _played(runner: EpisodeRunner, tasks: Sequence[Task], size: int, seed: int) -> Iterator[list[Episode]]:
     """`size` episodes of each task. Their messages and tokens are dropped, so that a large split fits in memory."""
-    for first in range(0, len(tasks), _SLICE_TASKS):
+    count = max(1, _SLICE_EPISODES // max(size, 4))
+    for first in range(0, len(tasks), count):
         starts = [
             Start(task, derive_key(seed, "evaluation", draw, number))
-            for draw, task in enumerate(tasks[first : first + _SLICE_TASKS], first)
+            for draw, task in enumerate(tasks[first : first + count], first)
             for number in range(size)
         ]
         episodes = [replace(one, messages=[], rows=[]) for one in runner.run(starts)]

@@ -8,9 +8,8 @@ from itertools import pairwise
 from coach.config.episodes import EpisodeConfig
 from coach.data.examples import ExampleEncoder
 from coach.environments.base import Step
-from coach.environments.pool import EnvironmentPool, State
+from coach.environments.pool import Call, EnvironmentPool, State
 from coach.environments.records import Ending, Episode, Start
-from coach.environments.threads import Call
 from coach.environments.transcript import Transcript
 from coach.errors import CoachError
 from coach.sampling.batch import Batch
@@ -27,6 +26,8 @@ class _Play:
     row: Row
     first_sampled: int
     invalid: int = 0
+    tool_errors: tuple[str, ...] = ()
+    cut_turns: tuple[int, ...] = ()
 
 
 class Playing:
@@ -109,6 +110,8 @@ class Playing:
     def _act(self, play: _Play) -> None:
         message = play.transcript.say(play.row.response, play.row.finished, play.row.stop_strings)
         play.state.turns += 1
+        if not play.row.finished:
+            play.cut_turns += (play.state.turns,)
         self._stepping.append((play, self._pool.step(play.state, message)))
 
     def _observe(self) -> None:
@@ -117,12 +120,13 @@ class Playing:
             if step := self._pool.stepped(call, play.state):
                 play.state.take(step)
                 play.invalid += bool(step.invalid)
+                play.tool_errors += tuple(step.errors)
             self._stepping.popleft()
             self._ask(play)
 
     def _end(self, play: _Play, ending: Ending) -> bool:
         state, config = play.state, self._config
-        penalty = {"done": 0.0, "error": config.error_penalty}.get(ending, config.limit_penalty)
+        penalty = {"done": 0.0, "error": config.error_penalty or 0.0}.get(ending, config.limit_penalty)
         self._episodes[play.index] = Episode(
             task=self._starts[play.index].task,
             messages=state.messages,
@@ -133,6 +137,9 @@ class Playing:
             invalid=play.invalid,
             rows=play.transcript.rows(),
             error=state.error,
+            scored=ending != "error" or config.error_penalty is not None,
+            tool_errors=play.tool_errors,
+            cut_turns=play.cut_turns,
         )
         del self._open[play.row]
         self._batch.drop(play.row)
@@ -142,8 +149,8 @@ class Playing:
     def _abandon(self) -> None:
         """After a signal or an error, give the environments back without waiting for one."""
         for _, restore in self._restoring:
-            self._pool.abandon_restore(restore)
-        for play, step in self._stepping:
-            self._pool.abandon_step(step, play.state)
+            self._pool.abandon(restore)
+        for _, step in self._stepping:
+            self._pool.abandon(step)
         for play in self._open.values():
             self._pool.release(play.state)

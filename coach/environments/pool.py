@@ -1,23 +1,30 @@
 """A rank's environments: built when needed, brought to a state, stepped in threads, used again, and closed."""
 
+import asyncio
 import logging
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from coach.config.episodes import EpisodeConfig
 from coach.data.messages import brief, to_messages, to_tools
 from coach.environments.base import Environment, EnvironmentFactory, Message, Step
 from coach.environments.loading import built
 from coach.environments.records import Start
-from coach.environments.threads import Call, Threads
 from coach.errors import CoachError
-from coach.plugins import cause_of
+from coach.plugins import cause_of, redacted
+from coach.rewards.waiting import Late, Running, Stall, Threads
+from coach.watchdog import Wait, duration
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 DEFAULT_TURNS = 10
 
@@ -43,71 +50,121 @@ class State:
         self.reward, self.done = self.reward + step.reward, step.done
 
 
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    """Work on the environment of `state`. `outcome` is its thread's, which may come long after `running` is over."""
+
+    what: str
+    state: State
+    running: Running[None]
+    outcome: futures.Future[T]
+
+
 class EnvironmentPool:
     """`restore` and `step` start a call. The methods that wait for them turn a failure into the state's `error`."""
 
     def __init__(self, make_env: EnvironmentFactory, config: EpisodeConfig) -> None:
         self._make_env, self._config = make_env, config
-        self._threads = Threads(config.env_threads)
-        self._idle = [built(make_env)]
-        self.copies, self.scores = (callable(getattr(self._idle[0], name, None)) for name in ("copy", "score"))
+        self._stall = Stall(config.stall_seconds(config.env_timeout))
+        self._threads, self._slots = Threads(), asyncio.Semaphore(config.env_threads)
+        self._closers, self._closing = Threads(), set[futures.Future[None]]()
+        self._idle: list[Environment] = []
+        self.copies, self.scores = (callable(getattr(self.spare(), name, None)) for name in ("copy", "score"))
+
+    def watched(self, method: str, work: Callable[[], T]) -> T:
+        """The result of `work`, which calls an environment's `method` in this thread, under `stall_timeout`."""
+        return self._stall.call(f"the environment's {method}", work)
 
     def spare(self) -> Environment:
         """An environment that no episode has."""
         if not self._idle:
-            self._idle.append(built(self._make_env))
+            self._idle.append(self.watched("constructor", partial(built, self._make_env)))
         return self._idle[-1]
 
     def restore(self, chain: Sequence[Start]) -> Call[list[State]]:
         """Bring an environment to each start. They have one task, and each replay extends the one before."""
         state = State(self._idle.pop() if self._idle else None)
         calls = len(chain) + len(chain[-1].replay)
-        return self._threads.submit(lambda: self._restore(state, chain), calls * self._config.env_timeout)
+        return self._start("reset or replay", state, partial(self._restore, state, chain), calls)
 
     def restored(self, call: Call[list[State]], count: int) -> list[State]:
         """The states of a chain of `count` starts."""
-        if self._threads.finishes(call):
-            return call.future.result()
-        self.abandon_restore(call)
-        return [State(error=self._too_slow("reset or replay")) for _ in range(count)]
+        if self._finishes(call):
+            return call.outcome.result()
+        return [State(error=self._too_slow(call.what)) for _ in range(count)]
 
     def step(self, state: State, message: Message) -> Call[Step]:
         """Act on `message`."""
-        env = state.env
-        return self._threads.submit(lambda: _step(env, message), self._config.env_timeout)
+        return self._start("step", state, partial(_step, state.env, message))
 
     def stepped(self, call: Call[Step], state: State) -> Step | None:
         """What a step gave, or None if it failed."""
-        if not self._threads.finishes(call):
-            self.abandon_step(call, state)
-            state.error = self._too_slow("step")
-        elif error := call.future.exception():
+        if not self._finishes(call):
+            state.error = self._too_slow(call.what)
+        elif error := call.outcome.exception():
             state.error = _failure("step", error)
-        return None if state.error else call.future.result()
+        return None if state.error else call.outcome.result()
 
-    def abandon_restore(self, call: Call[list[State]]) -> None:
-        """Close the environments of a call whenever it ends."""
-        call.future.add_done_callback(lambda future: _close(*(state.env for state in future.result())))
-
-    def abandon_step(self, call: Call[Step], state: State) -> None:
-        """Likewise for a step, which is not made if it has not begun."""
-        env, state.env = state.env, None
-        call.future.cancel()
-        call.future.add_done_callback(lambda _: _close(env))
+    def abandon(self, call: Call[Any]) -> None:
+        """Close the environments of a call whenever it ends. It is not made if it has not begun."""
+        call.running.future.cancel()
+        if call.outcome.cancel() or call.what == "step":
+            env, call.state.env = call.state.env, None
+            call.outcome.add_done_callback(lambda _: self._discard(env))
+        else:
+            call.outcome.add_done_callback(lambda done: self._discard(*(state.env for state in done.result())))
 
     def release(self, state: State) -> None:
         """Take an environment back. One that failed is not trusted again, and copies would pile up."""
         env, state.env = state.env, None
         if env is None or state.error or state.is_copy:
-            _close(env)
+            self._discard(env)
         else:
             self._idle.append(env)
 
     def close(self) -> None:
-        """Close the environments, and end the threads."""
-        self._threads.close()
-        while self._idle:
-            _close(self._idle.pop())
+        """Close the environments, and end the threads. The episodes are played, so a `close` that hangs is left."""
+        seconds = min(self._config.env_timeout, self._stall.seconds, threading.TIMEOUT_MAX)
+        with Wait("the environment's close", self._stall.seconds):
+            while self._idle:
+                self._discard(self._idle.pop())
+            pending = self._closing.copy()
+            while pending and (waited := futures.wait(pending, seconds, futures.FIRST_COMPLETED)).done:
+                pending = waited.not_done
+        if pending:
+            log.warning("the environment's close has not returned after %s, and is left behind", duration(seconds))
+        self._closing.clear()
+        self._threads.shutdown()
+        self._closers.shutdown()
+
+    def _start(self, what: str, state: State, work: Callable[[], T], calls: int = 1) -> Call[T]:
+        outcome = futures.Future[T]()
+
+        async def in_thread() -> None:
+            ended = asyncio.wrap_future(self._threads.fulfil(outcome, work))
+            ended.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio would log it
+            await asyncio.wait([ended])
+
+        seconds = calls * self._config.env_timeout
+        return Call(
+            what, state, self._stall.start(f"the environment's {what}", in_thread, seconds, self._slots), outcome
+        )
+
+    def _finishes(self, call: Call[Any]) -> bool:
+        """Whether `call` ends in time. Wait for calls in order: only waiting frees the slot of a late one."""
+        try:
+            self._stall.result(f"the environment's {call.what}", call.running)
+        except Late:
+            self.abandon(call)
+            return False
+        return True
+
+    def _discard(self, *envs: Environment | None) -> None:
+        """Close them in other threads, where a `close` that hangs holds up no episode."""
+        for env in envs:
+            if env is not None:
+                self._closing.add(closed := self._closers.submit(_close, env))
+                closed.add_done_callback(self._closing.discard)
 
     def _restore(self, state: State, chain: Sequence[Start]) -> list[State]:
         states: list[State] = []
@@ -125,7 +182,7 @@ class EnvironmentPool:
                 own = state if last else replace(state, env=None if state.done else env.copy(), is_copy=True)
                 states.append(replace(own, messages=list(state.messages)))
         except BaseException as error:  # as in `Threads`
-            _close(state.env)
+            self._discard(state.env)
             state.env, state.error = None, _failure(doing, error)
         return states + [replace(state, messages=list(state.messages)) for _ in chain[len(states) :]]
 
@@ -155,17 +212,19 @@ def _step(env: Any, message: Message) -> Step:
         raise CoachError(f"step must return a coach.environments.Step, not {brief(step)}")
     if not (isinstance(step.reward, Real) or hasattr(step.reward, "item")) or not math.isfinite(step.reward):
         raise CoachError(f"a step's reward must be a finite number, not {brief(step.reward)}")
-    return Step(to_messages(step.messages, "a step's messages"), float(step.reward), step.done, step.invalid)
+    if not isinstance(step.errors, list | tuple):
+        raise CoachError(f"a step's errors must be a list of texts, not {brief(step.errors)}")
+    messages, errors = to_messages(step.messages, "a step's messages"), [redacted(str(one)) for one in step.errors]
+    return Step(messages, float(step.reward), step.done, step.invalid, errors)
 
 
 def _failure(doing: str, error: BaseException) -> str:
-    return f"the environment's {doing} failed: {error if isinstance(error, CoachError) else cause_of(error)}"
+    cause = redacted(str(error)) if isinstance(error, CoachError) else cause_of(error)
+    return f"the environment's {doing} failed: {cause}"
 
 
-def _close(*envs: Environment | None) -> None:
-    for env in envs:
-        try:
-            if env is not None:
-                env.close()
-        except Exception as error:  # the episodes are played, and should not be lost to this
-            log.warning(_failure("close", error))
+def _close(env: Environment) -> None:
+    try:
+        env.close()
+    except (Exception, SystemExit) as error:  # the episodes are played, and should not be lost to this
+        log.warning("%s", _failure("close", error))

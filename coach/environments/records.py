@@ -40,6 +40,12 @@ class Episode:
     and a new one starts where a turn's context does not extend the last."""
     error: str | None = None
     scored: bool = True
-    """False if the environment's `score` gave None, so that the episode should be left out."""
+    """False if it should be left out: the environment's `score` gave None, or it failed without an `error_penalty`."""
     score_error: str | None = None
-    """Why it is not scored, if that is a failure."""
+    """Why the environment's `score` gave none, if that is a failure."""
+    tool_errors: tuple[str, ...] = ()
+    """The `errors` of the steps on its sampled actions."""
+    cut_turns: tuple[int, ...] = ()
+    """The numbers of the turns that ran into their limit of tokens, from 1."""
+    incidents: tuple[str, ...] = ()
+    """The metrics that count what happened as it was scored."""

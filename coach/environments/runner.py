@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from coach.config.episodes import EpisodeConfig
@@ -12,8 +13,9 @@ from coach.environments.playing import Playing
 from coach.environments.pool import EnvironmentPool
 from coach.environments.records import Episode, Start
 from coach.environments.tasks import tasks_of
+from coach.environments.tools import ToolEnvironment
 from coach.errors import CoachError
-from coach.plugins import users_code
+from coach.plugins import redacted, users_code
 from coach.rewards.base import Verdict, checked
 from coach.sampling.batch import Batch
 from coach.sampling.sampler import ActorSampler
@@ -42,12 +44,12 @@ class EpisodeRunner:
         self._encoder = ExampleEncoder(tokenizer, config)
         self._sampler = ActorSampler(actor, config, self._world, Encoder(tokenizer, config).stop_ids, tokenizer)
         self._limit = min(filter(None, [config.max_length, actor.position_limit]), default=None)
-        self._has_played = False
+        self._has_played, self._batches_with_tool_errors = False, 0
         self._pool = self._world.own(lambda: EnvironmentPool(make_env, config))
 
     def tasks(self, split: str) -> list[Task]:
         """The environment's tasks for `train`, `validation` or `test`."""
-        shares = self._world.each(lambda: tasks_of(self._pool.spare(), split))
+        shares = self._world.each(lambda: self._pool.watched("tasks", partial(tasks_of, self._pool.spare(), split)))
         if any(share != shares[0] for share in shares):
             raise CoachError(f"the environment's {split} tasks differ between ranks: give it a fixed seed and order")
         return shares[0]
@@ -84,19 +86,27 @@ class EpisodeRunner:
             verdicts = self._world.each(lambda: self._verdicts([episodes[place] for place in places]))[0]
             for place, verdict in zip(places, verdicts, strict=True):
                 reward, scored = episodes[place].reward + (verdict.score or 0.0), verdict.score is not None
-                episodes[place] = replace(episodes[place], reward=reward, scored=scored, score_error=verdict.error)
+                episodes[place] = replace(
+                    episodes[place],
+                    reward=reward,
+                    scored=scored,
+                    score_error=verdict.error,
+                    incidents=verdict.incidents,
+                )
             if errors := [verdict.error for verdict in verdicts if verdict.error]:
                 self._world.warn(f"{len(errors)} of {len(places)} episodes are left out, the first because {errors[0]}")
         return episodes
 
     def _verdicts(self, episodes: list[Episode]) -> list[Verdict]:
         env: Any = self._pool.spare()
+        if isinstance(env, ToolEnvironment):  # its rewards have limits of their own, and talk to the other ranks
+            return env.judge(episodes)
         with users_code("the environment's score failed"):
-            scores = list(env.score(episodes))
+            scores = self._pool.watched("score", lambda: list(env.score(episodes)))
         if len(scores) != len(episodes):
             raise CoachError(f"the environment's score gave {len(scores)} scores for {len(episodes)} episodes")
         return [
-            Verdict(error=str(score) or repr(score))
+            Verdict(error=redacted(str(score) or repr(score)))
             if isinstance(score, Exception)
             else Verdict(checked(type(env).__name__, score, str(one.task), one.messages[-1:]))
             for score, one in zip(scores, episodes, strict=True)
@@ -111,5 +121,14 @@ class EpisodeRunner:
             broken = len({one.task for one in failed if one.error}) > 1
             if len(failed) == len(episodes) and (broken or not self._has_played):
                 raise CoachError(f"every episode failed ({len(failed):,} in all). {first}")
-            self._world.warn(f"{len(failed)} of {len(episodes)} episodes failed. {first}")
+            left_out = "" if all(one.scored for one in failed) else " and are left out"
+            self._world.warn(f"{len(failed)} of {len(episodes)} episodes failed{left_out}. {first}")
+        if errors := [(one.task, error) for one in episodes for error in one.tool_errors]:
+            self._batches_with_tool_errors += 1
+            if self._batches_with_tool_errors in (1, 10, 100, 1000):  # an agent that learns makes mistakes in every one
+                task, error = errors[0]
+                self._world.warn(
+                    f"{len(errors)} actions in {len(episodes)} episodes raised an error, which the agent was shown. "
+                    f"The first is in task {task!r}: {error}"
+                )
         self._has_played = True

@@ -1,5 +1,6 @@
 """Plain Python functions as tools: their schemas, and the results of a model's calls."""
 
+import errno
 import inspect
 import json
 from collections.abc import Callable, Sequence
@@ -9,11 +10,15 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 
 from coach.environments.base import Message, Step
 from coach.errors import CoachError
-from coach.plugins import load_plugin
+from coach.plugins import cause_of, load_plugin, redacted
 from coach.rewards.waiting import Running
 
 Tool = Callable[..., Any]
 Tools = Sequence[str | Tool] | str | Tool
+
+_BAD_PATHS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
+_OUTAGES = (401, 408, 429, *range(500, 600))
+"""The HTTP statuses that no other arguments would have avoided."""
 
 
 class Toolbox:
@@ -32,15 +37,26 @@ class Toolbox:
         self.schemas = [_schema(function) for function in self._functions.values()]
 
     def answer(self, tool_calls: Sequence[dict[str, Any]]) -> Step:
-        """A result for each call. The step is invalid if one names no tool, or not the tool's parameters."""
+        """A result for each call. The step is invalid if one names no tool, or not the tool's parameters.
+
+        The model reads what a tool raises, unless that is a failure of the infrastructure, which ends the episode.
+        """
         results: list[Message] = []
+        errors: list[str] = []
         invalid = False
         for call in tool_calls:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             mistake = self._mistake(name, arguments)
             invalid |= mistake is not None
-            results.append({"role": "tool", "name": name, "content": mistake or self._result(name, arguments)})
-        return Step(results, invalid=invalid)
+            try:
+                content = mistake or self._result(name, arguments)
+            except (Exception, SystemExit) as error:  # a tool that runs the model's code may meet exit()
+                errors.append(f"the tool {name} raised {cause_of(error, own_frames=2)}")
+                if _is_outage(error):
+                    raise CoachError(errors[-1]) from error
+                content = redacted(f"Error: {type(error).__name__}: {error}")
+            results.append({"role": "tool", "name": name, "content": content})
+        return Step(results, invalid=invalid, errors=errors)
 
     def _mistake(self, name: str, arguments: dict[str, Any]) -> str | None:
         if name not in self._functions:
@@ -52,13 +68,28 @@ class Toolbox:
         return None
 
     def _result(self, name: str, arguments: dict[str, Any]) -> str:
-        try:
-            value = self._functions[name](**arguments)
-            if inspect.isawaitable(value):
-                value = Running(value).result()
-            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        except (Exception, SystemExit) as error:  # a tool that runs the model's code may meet exit()
-            return f"Error: {type(error).__name__}: {error}"
+        value = self._functions[name](**arguments)
+        if inspect.isawaitable(value):
+            value = Running(lambda: value).result()
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Whether a network, a service or the system failed. Clients wrap such errors in their own, so causes count."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        holder = getattr(error, "response", None)
+        statuses = (getattr(one, name, None) for one in (error, holder) for name in ("status_code", "status"))
+        if status := next((one for one in statuses if isinstance(one, int) and 400 <= one < 600), None):
+            return status in _OUTAGES
+        if isinstance(error, OSError):
+            return not isinstance(error, (*_BAD_PATHS, ValueError)) and error.errno not in (
+                errno.ENAMETOOLONG,
+                errno.EINVAL,
+            )
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return False
 
 
 def _schema(function: Tool) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from coach.environments.calls import calls_start
 from coach.environments.records import Episode
 from coach.environments.toolbox import Toolbox, Tools
 from coach.errors import CoachError
+from coach.rewards.base import Turn, Verdict
 from coach.rewards.coverage import check_rows
 from coach.rewards.loading import load_rewards, rules_for
-from coach.rewards.panel import Answers, Panel
+from coach.rewards.panel import Answers, Panel, decoded_turns
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 
@@ -51,14 +52,14 @@ def load_tools(
     panel = Panel(rewards, config.reward_weights, config, world)
     world.warn(*check_rows(rewards, {"data": train, "eval_data": held_out}, config))
     splits = {"train": train} | ({"validation": held_out} if held_out else {})
-    return partial(ToolEnvironment, toolbox, splits, panel)
+    return partial(ToolEnvironment, toolbox, splits, panel, tokenizer)
 
 
 class ToolEnvironment:
     """A turn with tool calls gets their results. One without is the answer, and ends the episode."""
 
-    def __init__(self, toolbox: Toolbox, splits: Mapping[str, Rows[Prompt]], panel: Panel) -> None:
-        self._toolbox, self._splits, self._panel = toolbox, splits, panel
+    def __init__(self, toolbox: Toolbox, splits: Mapping[str, Rows[Prompt]], panel: Panel, tokenizer: Any) -> None:
+        self._toolbox, self._splits, self._panel, self._tokenizer = toolbox, splits, panel, tokenizer
         self.tools = toolbox.schemas
 
     def tasks(self, split: str) -> list[Task]:
@@ -72,19 +73,23 @@ class ToolEnvironment:
     def step(self, message: Message) -> Step:
         if calls := message.get("tool_calls"):
             return self._toolbox.answer(calls)
-        if calls_start(message["content"]) is not None:
+        if message.get("invalid_tool_call") or calls_start(message["content"]) is not None:
             problem = "Error: the tool call does not parse. It needs a name, and its arguments as a JSON object."
             return Step([{"role": "user", "content": problem}], invalid=True)
         return Step(done=True)
 
     def score(self, episodes: Sequence[Episode]) -> list[float | CoachError | None]:
-        """The rewards' sum for each episode. Those of one task reach a reward in one call."""
+        """The rewards' sum for each episode."""
+        return [CoachError(one.error) if one.error else one.score for one in self.judge(episodes)]
+
+    def judge(self, episodes: Sequence[Episode]) -> list[Verdict]:
+        """As `score`, with what is counted about each. The episodes of one task reach a reward in one call."""
         places: dict[Task, list[int]] = {}
         for place, episode in enumerate(episodes):
             places.setdefault(episode.task, []).append(place)
-        answers = [_answers(self._prompt(task), [episodes[at] for at in own]) for task, own in places.items()]
+        answers = [self._answers(self._prompt(task), [episodes[at] for at in own]) for task, own in places.items()]
         judged = dict(zip(chain.from_iterable(places.values()), self._panel.judge(answers), strict=True))
-        return [CoachError(one.error) if one.error else one.score for _, one in sorted(judged.items())]
+        return [Verdict(one.score, None, one.error, one.incidents) for _, one in sorted(judged.items())]
 
     def close(self) -> None:
         pass
@@ -98,9 +103,16 @@ class ToolEnvironment:
         turns = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
         return replace(prompt, content=to_messages(turns, "the prompt"))
 
+    def _answers(self, prompt: Prompt, episodes: Sequence[Episode]) -> Answers:
+        """A completion is all messages after the prompt, results of tools included. Its ids are those sampled."""
+        completions = [episode.messages[len(prompt.content) :] for episode in episodes]
+        ids = [[own.ids[at] for row in one.rows for own in row.continuations for at in own.trained] for one in episodes]
+        finished = [one.ending == "done" and one.turns not in one.cut_turns for one in episodes]
+        return Answers(prompt, completions, ids, finished, [self._last_turn(one) for one in episodes])
 
-def _answers(prompt: Prompt, episodes: Sequence[Episode]) -> Answers:
-    """A reward's completion is all messages after the prompt, results of tools included. Its ids are those sampled."""
-    completions = [episode.messages[len(prompt.content) :] for episode in episodes]
-    ids = [[own.ids[at] for row in one.rows for own in row.continuations for at in own.trained] for one in episodes]
-    return Answers(prompt, completions, ids)
+    def _last_turn(self, episode: Episode) -> Turn:
+        if not episode.rows or not self._panel.has_rule:
+            return Turn()
+        prefix, (own,) = episode.rows[-1].prefix, episode.rows[-1].continuations
+        start = max((at + 1 for at, weight in enumerate(own.weights) if not weight), default=0)
+        return decoded_turns(self._tokenizer, prefix + own.ids[:start], [own.ids[start:]])[0]

@@ -60,5 +60,7 @@ def _sample(draw: int, episode: Episode) -> Sample:
     first = episode.rows[0] if episode.rows else _NOTHING
     prompt = Prompt(first.prefix, episode.messages[: episode.first_sampled], {"task": episode.task})
     finished = episode.ending in ("done", "error")
-    score, failed = episode.reward if episode.scored else None, episode.score_error is not None
-    return Sample(draw, prompt, first.continuations[0], None, finished, {}, score, failed=failed, episode=episode)
+    score = episode.reward if episode.scored else None
+    failed = not episode.scored and bool(episode.error or episode.score_error)
+    own: dict[str, Any] = {"failed": failed, "episode": episode, "incidents": episode.incidents}
+    return Sample(draw, prompt, first.continuations[0], None, finished, {}, score, **own)

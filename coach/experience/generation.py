@@ -12,7 +12,7 @@ from coach.rewards import Reward
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 
-_SLICE_PROMPTS = 256
+_SLICE_SAMPLES = 4096
 
 
 def generate(
@@ -52,6 +52,7 @@ def responses(
         limit=limit,
         scoring=scoring,
     )
-    for start in range(0, len(prompts), _SLICE_PROMPTS):
-        samples = responder.respond(prompts[start : start + _SLICE_PROMPTS], "evaluation", first_draw + start)
+    count = max(1, _SLICE_SAMPLES // max(size, 16))
+    for start in range(0, len(prompts), count):
+        samples = responder.respond(prompts[start : start + count], "evaluation", first_draw + start)
         yield from (samples[first : first + size] for first in range(0, len(samples), size))

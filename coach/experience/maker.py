@@ -179,7 +179,8 @@ class ExperienceMaker:
     def _shortest_limit(self) -> int | None:
         """The longest row that every model which reads the actor's ids can take. One that lacks some ids is refused."""
         reference = self.reference.model if self.reference else None
-        on_ids = [one.model for one in self.rewards if isinstance(one, ModelReward) and one.tokenizer is None]
+        objects = [one for one in self.rewards if isinstance(one, ModelReward) and one.source is None]
+        on_ids = [one.model for one in objects if one.reads_ids_of(self.tokenizer, self.actor.vocab_size)]
         roles = [("actor", self.actor), ("critic", self.critic), ("reference", reference)]
         roles += [("reward model", model) for model in on_ids]
         readers = [(role, model) for role, model in roles if model is not None]

@@ -31,9 +31,11 @@ class Sample:
     level: int | None = None
     """TRPA's level, 1 being best, if a rule gives one."""
     failed: bool = False
-    """Whether a reward raised or passed its time limit."""
+    """Whether it has no score because a reward or the environment failed."""
     episode: Episode | None = None
     """In an environment: the whole episode, of which `prompt` and `response` are the first row."""
+    incidents: tuple[str, ...] = ()
+    """The metrics that count what happened as it was scored."""
 
     @property
     def rows(self) -> list[Group]:

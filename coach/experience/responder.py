@@ -12,8 +12,9 @@ from coach.errors import CoachError
 from coach.experience.records import Sample, by_prompt, groups_of
 from coach.keys import derive_key
 from coach.rewards import Reward
-from coach.rewards.panel import Answers, Panel
-from coach.rewards.rule import TAGS, Rule
+from coach.rewards.models import ModelReward
+from coach.rewards.panel import Answers, Panel, decoded_turns
+from coach.rewards.rule import TAGS
 from coach.sampling.sampler import ActorSampler, Request, Sampler
 from coach.strategies.world import World
 
@@ -50,13 +51,14 @@ class Responder:
             ),
             micro_batch_tokens=getattr(config, "micro_batch_tokens", None),
         )
-        # A rule looks in the rendered prompt for a <think> that the chat template has opened.
-        self._renderer = self._tokenizer if any(isinstance(reward, Rule) for reward in rewards) else None
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder() if encoder else {}
         # Rewards look for the tags of reasoning, which some tokenizers count among their special tokens.
         self._hidden = {index for index, token in added.items() if token.special and token.content not in TAGS}
         self._config, self._world, self._seed, self._vocab = config, world, seed, actor.vocab_size
-        self._limit = limit
+        # The default limit of a response also leaves it readable by the reward models.
+        readers = [one.model.position_limit for one in rewards if isinstance(one, ModelReward)]
+        default = not (config.max_new_tokens or config.max_length)
+        self._limit, self._reward_limit = limit, min(filter(None, readers), default=None) if default else None
 
     def respond(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
         """`num_samples` scored responses to each prompt."""
@@ -81,21 +83,29 @@ class Responder:
         if errors := [one.error for one in judged if one.error]:
             self._world.warn(f"{len(errors)} of {len(samples)} samples are left out, the first because {errors[0]}")
         return [
-            replace(sample, scores=one.scores, score=one.score, level=one.level, failed=bool(one.error))
+            replace(
+                sample,
+                scores=one.scores,
+                score=one.score,
+                level=one.level,
+                failed=bool(one.error),
+                incidents=one.incidents,
+            )
             for sample, one in zip(samples, judged, strict=True)
         ]
 
     def _answers(self, samples: list[Sample]) -> Answers:
         prompt, ids = samples[0].prompt, [list(sample.response.ids) for sample in samples]
-        rendered = "" if self._renderer is None else self._renderer.decode(prompt.ids)
-        return Answers(prompt, [_completion(sample) for sample in samples], ids, rendered)
+        turns = decoded_turns(self._tokenizer, prompt.ids, ids) if self._panel.has_rule and self._tokenizer else ()
+        return Answers(prompt, list(map(_completion, samples)), ids, [sample.finished for sample in samples], turns)
 
     def _room(self, prompt: Prompt) -> int:
         if max(prompt.ids) >= self._vocab:
             raise CoachError(
                 f"a prompt has the id {max(prompt.ids)}, but the model knows {self._vocab}: use its tokenizer"
             )
-        return self._config.room_after(len(prompt.ids), self._limit)
+        room = self._config.room_after(len(prompt.ids), self._limit)
+        return min(room, max(1, self._reward_limit - len(prompt.ids))) if self._reward_limit else room
 
     def _decode(self, prompt: tuple[int, ...], response: tuple[int, ...]) -> str:
         """The response's text. Some tokenizers drop a leading space, so it is decoded behind the prompt's end."""

@@ -9,6 +9,7 @@ import torch
 
 from coach.environments.records import Ending
 from coach.experience.records import Rollout, Sample
+from coach.rewards.base import INCIDENTS
 
 
 def mean(values: Iterable[float | None]) -> float:
@@ -28,15 +29,22 @@ def summarise(samples: Sequence[Sample]) -> dict[str, float]:
         "response_length": mean(sum(sample.lengths) for sample in samples),
         "truncated_share": mean(not sample.finished for sample in samples),
         "left_out": sum(sample.score is None for sample in samples),
-        "reward_failures": sum(sample.failed for sample in samples),
     }
+    metrics |= count_failures(samples)
     if any(len(sample.scores) > 1 for sample in samples):
         names = dict.fromkeys(name for sample in samples for name, value in sample.scores.items() if value is not None)
         metrics |= {f"reward/{name}": mean(sample.scores.get(name) for sample in samples) for name in names}
     if episodes := [sample.episode for sample in samples if sample.episode]:
         metrics |= {"turns": mean(own.turns for own in episodes), "invalid_actions": mean(e.invalid for e in episodes)}
+        metrics |= {name: sum(len(getattr(own, name)) for own in episodes) for name in ("tool_errors", "cut_turns")}
         metrics |= {f"ending/{ending}": mean(own.ending == ending for own in episodes) for ending in get_args(Ending)}
     return metrics
+
+
+def count_failures(samples: Sequence[Sample]) -> dict[str, int]:
+    """The samples that rewards had trouble with. An environment's failures count among its endings."""
+    failures = sum(sample.failed and not (sample.episode and sample.episode.error) for sample in samples)
+    return {"reward_failures": failures} | {name: sum(name in one.incidents for one in samples) for name in INCIDENTS}
 
 
 def by_source(samples: Sequence[Sample]) -> dict[str, float]:
@@ -68,6 +76,7 @@ def sample_row(sample: Sample, kl: float | None) -> dict[str, Any]:
     if sample.episode:
         response = sample.episode.messages[sample.episode.first_sampled :]
     known = {"data_source": sample.prompt.columns.get("data_source"), "task": sample.episode and sample.episode.task}
+    known |= {"error": sample.episode and (sample.episode.error or sample.episode.score_error)}
     known |= {"level": sample.level, "kl": kl, "rewards": sample.scores if len(sample.scores) > 1 else None}
     row = {"prompt": sample.prompt.content, "response": response, "reward": sample.score, "finished": sample.finished}
     return row | {name: value for name, value in known.items() if value is not None}

@@ -1,6 +1,7 @@
 """The one call behind which all rewards stand."""
 
 import math
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,17 @@ from coach.errors import CoachError
 Content = Any
 """A text, a list of messages, or a list of ids where no tokenizer can decode them."""
 
+RETRIED, TIMED_OUT = "retried_rewards", "checker_timeouts"
+INCIDENTS = (RETRIED, TIMED_OUT)
+"""The metrics that count samples: those on which a function was called again, and those too costly for a rule."""
+
+
+class Turn(NamedTuple):
+    """The policy's last turn, decoded with its special tokens, among which may be the marks of reasoning."""
+
+    context: str = ""
+    text: str | None = None
+
 
 @dataclass(frozen=True)
 class Call:
@@ -18,8 +30,8 @@ class Call:
     prompts: Sequence[Content]
     completions: Sequence[Content]
     columns: Mapping[str, Sequence[Any]]
-    rendered: Sequence[str] = ()
-    """The prompts as the policy read them, if that is known."""
+    turns: Sequence[Turn] = ()
+    """Empty unless coach sampled the completions, and a rule reads them."""
 
 
 class Verdict(NamedTuple):
@@ -28,6 +40,8 @@ class Verdict(NamedTuple):
     score: float | None = None
     level: int | None = None
     error: str | None = None
+    incidents: tuple[str, ...] = ()
+    """Those of `INCIDENTS` that count this sample."""
 
 
 class RewardFailed(CoachError):
@@ -86,7 +100,10 @@ def checked(name: str, score: Any, prompt: Content, completion: Content) -> floa
 
 def clip(content: Any) -> str:
     """A value, short enough for an error message."""
-    text = repr(content)
+    try:
+        text = repr(content)
+    except RecursionError:
+        text = reprlib.repr(content)
     return text if len(text) <= 200 else f"{text[:100]} ... {text[-100:]}"
 
 

@@ -1,6 +1,7 @@
 """A sequence classifier as a reward."""
 
 import logging
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -16,17 +17,35 @@ log = logging.getLogger(__name__)
 
 _CLASSIFIER_ROWS = 16
 
+_GOOD_LABEL = re.compile(
+    r"pos|positive|good|helpful|harmless|safe|benign|correct|acceptable|polite|chosen|preferred"
+    r"|(?:non|not|no)[-_ ]?(?:toxic|hate|hateful|offensive|harmful|abusive|spam)"
+)
+
+
+def label_index(config: Any, name: str, label: str | int | None) -> int:
+    """The output of a classifier that `label` names, by default the one that is plainly good."""
+    labels = {str(text).lower(): index for index, text in config.id2label.items()}
+    if label is None:
+        good = [index for text, index in labels.items() if len(labels) == 1 or _GOOD_LABEL.fullmatch(text)]
+        if len(good) != 1:
+            raise CoachError(
+                f"the classifier {name} has the labels {', '.join(labels)}: say which to reward, with --reward_label, "
+                "or in Python with load_reward's label"
+            )
+        return good[0]
+    choices = {str(index): index for index in range(-len(labels), len(labels))} | labels
+    if str(label).lower() not in choices:
+        raise CoachError(f"the classifier {name} has no label {label!r}; it has {', '.join(labels)}")
+    return choices[str(label).lower()]
+
 
 class ClassifierReward(Reward):
     """A sequence classifier on prompt and completion together: one label's probability, or a lone output's logit."""
 
     def __init__(self, model: Any, tokenizer: Any, name: str, label: str | int | None) -> None:
         self.model, self.tokenizer, self.name = model, tokenizer, name
-        labels = {str(text).lower(): index for index, text in model.config.id2label.items()}
-        choices = {str(index): index for index in labels.values()} | labels
-        if label is not None and str(label).lower() not in choices:
-            raise CoachError(f"the classifier {name} has no label {label!r}; it has {', '.join(labels)}")
-        self._label = -1 if label is None else choices[str(label).lower()]
+        self._label = label_index(model.config, name, label)
         self._limit = min(families.position_limit(model.config) or 2**30, tokenizer.model_max_length)
         # A decoder finds a row's last token by its pad id. Unless the tokenizer pads with that id, rows go singly.
         pad_id = getattr(model.config, "pad_token_id", None)

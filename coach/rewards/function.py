@@ -29,7 +29,7 @@ class FunctionReward(CodedReward):
         try:
             scores = self._function(*args, **kwargs)
             if inspect.isawaitable(scores):
-                scores = Running(scores).result()
+                scores = Running(lambda: scores).result()
         except _FAILURES as error:
             raise RewardFailed(f"the reward {self.name} raised {cause_of(error)}") from error
         return self._verdicts(scores, call)

@@ -18,6 +18,7 @@ class KnightsAndKnaves(Rule):
     name = "kk"
     _columns = ("ground_truth", "solution_text_format", "solution_text", "answer", "solution")
     _expects = "lines like '(1) Amelia is a knight'"
+    _unanswered = MALFORMED
 
     def _read_truth(self, value: Any) -> dict[str, str] | None:
         parts = (" ".join(part.split()) for part in re.split(r"[\n,]|\band\b", str(value).lower()))

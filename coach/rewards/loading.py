@@ -1,22 +1,24 @@
 """From what a user names to a `Reward`."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoModelForSequenceClassification
 
 from coach.config.rewards import RewardConfig
+from coach.config.source import loading_from
 from coach.data import Prompt
 from coach.errors import CoachError
-from coach.models import RewardModel, adapter, families, loading
+from coach.models import RewardModel, adapter, families, loading, origin
 from coach.plugins import is_plugin, load_plugin
 from coach.rewards.base import Reward
-from coach.rewards.classifier import ClassifierReward
+from coach.rewards.classifier import ClassifierReward, label_index
 from coach.rewards.function import FunctionReward
+from coach.rewards.gsm8k import GSM8K
 from coach.rewards.kk import KnightsAndKnaves
-from coach.rewards.maths import GSM8K, Math
+from coach.rewards.maths import Math
 from coach.rewards.models import ModelReward
 from coach.rewards.rule import Rule, rule_of
 from coach.strategies import Strategy
@@ -26,14 +28,28 @@ RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (KnightsAndKnaves, G
 
 
 def load_reward(
-    spec: Any, *, strategy: Strategy | None = None, label: str | int | None = None, whole: bool = True
+    spec: Any,
+    *,
+    strategy: Strategy | None = None,
+    label: str | int | None = None,
+    whole: bool = True,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Reward:
     """The reward that `spec` is or names: a function, `file.py:function`, a rule, a reward model or a classifier.
 
     With `strategy` a model gets its device and precision. A classifier scores with the probability of `label`.
     With `whole=False` the strategy may shard a reward model, which all ranks must then run together, as trainers do.
+    `tokenizer` is that of a `RewardModel` object: by default the one that it was trained or stored with.
     """
-    return load_rewards([spec], strategy=strategy, label=label, whole=whole)[0]
+    if tokenizer is not None:
+        if not isinstance(unwrap(spec), RewardModel):
+            raise CoachError("tokenizer has no effect, since the reward is no RewardModel object: leave it out")
+        spec = ModelReward(spec, tokenizer)
+    name = spec if isinstance(spec, str | Path) else ""
+    with loading_from(name, revision=revision, trust_remote_code=trust_remote_code):
+        return load_rewards([spec], strategy=strategy, label=label, whole=whole)[0]
 
 
 def load_rewards(
@@ -56,7 +72,7 @@ def _load(spec: Any, strategy: Strategy | None, label: str | int | None, whole: 
             spec.model = placed(spec.model)
         return spec
     if isinstance(unwrap(spec), RewardModel):
-        return ModelReward(placed(spec))
+        return ModelReward(placed(spec), _tokenizer_of(unwrap(spec)))
     if callable(spec):
         return FunctionReward(spec)
     if not isinstance(spec, str | Path):
@@ -76,9 +92,18 @@ def _load(spec: Any, strategy: Strategy | None, label: str | int | None, whole: 
 def is_classifier(name: str | Path) -> bool:
     """Whether the model `name` scores through transformers' own classifier, and not as a `RewardModel`."""
     config = loading.load_config(name)
-    if not loading.is_classifier(config) or adapter.base_of(name):
+    if not loading.is_classifier(config) or adapter.is_adapter(name):
         return False
     return not (config.num_labels == 1 and families.score_classifier(config))
+
+
+def _tokenizer_of(model: RewardModel) -> Any:
+    """The one that it was trained with in this process, or else the one beside the weights that it was loaded from."""
+    tokenizer, source = getattr(model, "tokenizer", None), origin.of(model.model).name
+    if tokenizer is None and source:
+        with suppress(CoachError):  # a folder of weights alone, which reads the actor's ids
+            return loading.load_tokenizer(source)
+    return tokenizer
 
 
 def _reward_model(name: str | Path) -> RewardModel:
@@ -96,10 +121,10 @@ def model_rewards(config: RewardConfig) -> list[str]:
     """The rewards of `config` that are models. Each reward is checked as far as it can be without loading weights."""
     models = [spec for spec in config.reward if spec not in RULES and not is_plugin(spec)]
     for spec in config.reward:
-        if spec in models:
-            loading.load_config(spec)
-        else:
+        if spec not in models:
             load_reward(spec)
+        elif is_classifier(spec):
+            label_index(loading.load_config(spec), Path(spec).name, config.reward_label)
     if headless := [spec for spec in models if not loading.has_head(spec)]:
         raise _no_head(headless[0])
     config.check_normalizing(models)

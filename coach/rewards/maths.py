@@ -1,136 +1,147 @@
-"""The rules for problems in mathematics: 1 for the right final answer, and otherwise 0."""
+"""The rule for problems whose answer is an expression, which math-verify parses and compares."""
 
 import re
 import threading
-from decimal import Context, Decimal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import product
 from typing import Any
 
 from coach.errors import CoachError
-from coach.rewards.base import Verdict
+from coach.rewards.base import TIMED_OUT, Verdict
+from coach.rewards.gsm8k import CORRECT, DIGITS, SCALES, TIMES_TEN, UNANSWERED, WRONG, in_ascii, written
+from coach.rewards.replies import BOX, Answer, final_answer, is_formula, marked_answer
 from coach.rewards.rule import Rule
 
-CORRECT, WRONG, UNANSWERED = Verdict(1.0, 1), Verdict(0.0, 2), Verdict(0.0, 3)
+SECONDS = 5
+"""What math-verify gets for parsing one text, and for one comparison."""
 
-# Every repeat is possessive, so that no input makes a search go back over the text.
-_NUMBER = (
-    r"(?=[-$€£\d.])(?P<minus>(?<![\w)-])-)?[$€£]?+"  # a hyphen after a word or a number is no sign
-    r"(?P<digits>\d++(?:,\d{3}(?!\d))*+(?:\.\d++)?+|(?<![\w.])\.\d++)(?:/(?P<over>\d++))?"
+MAX_CHARACTERS = 2000
+"""The longest answer that math-verify reads. Its patterns take more than linear time."""
+
+_SCIENTIFIC = re.compile(
+    rf"(?<![\w.])(?P<digits>{DIGITS})"
+    rf"(?:[eE](?P<e>[-+]?\d++)(?!\.\d)|{TIMES_TEN}| ?(?:\\text\{{ ?)?(?P<scale>{'|'.join(SCALES)})\b(?: ?\}})?)"
 )
-_ANYWHERE = re.compile(_NUMBER)
-_AFTER_HASHES = re.compile(r"####[\s$*:]*+" + _NUMBER)
-_TITLE = re.compile(r"\*{0,2}[.):]\*{0,2} \S")
-_UNIT = re.compile(r"\\(?:text|mathrm|mbox)\{[^{}]*+\}(?:\^\{?\d\}?)?")
-_MIXED = re.compile(r"(?<![\d.])(\d{1,9}+)\\[dt]?frac\{(\d{1,9}+)\}\{(\d{1,9}+)\}")
-_FRACTION = re.compile(r"\\[dt]?frac\{(\d++)\}\{(\d++)\}")
-_SPELLINGS = {"\\$": "$", "\\!": "", "{,}": ",", "\\,": ",", "\N{MINUS SIGN}": "-"}
-_BOX = "\\boxed{"
-_MATH_CHARACTERS = 2000
-"""How much of a response's end math-verify reads. Its patterns take more than linear time."""
-
-
-class GSM8K(Rule):
-    """The answer is the number after ####, or else the one in \\boxed{}, or else the last in the text."""
-
-    name = "gsm8k"
-    _expects = "a number, or a solution with one after #### or in \\boxed{}"
-
-    def _read_truth(self, value: Any) -> Decimal | None:
-        text = _plain(_written(value))
-        numbers = list(_ANYWHERE.finditer(text))
-        return _value(_marked(text) or (numbers[0] if len(numbers) == 1 else None))
-
-    def _grade(self, response: str, truth: Decimal, opening: str) -> Verdict:
-        text = _plain(response)
-        answer = _value(_marked(text) or _last_number(text))
-        return UNANSWERED if answer is None else CORRECT if answer == truth else WRONG
+_DELIMITED = re.compile(r"(?<!\\)(?:\$.*\$|\\[(\[])")
 
 
 class Math(Rule):
-    """The answer is any expression that math-verify finds equal to the ground truth."""
+    """1 if the final answer is an expression equal to the ground truth, and otherwise 0."""
 
     name = "math"
-    _expects = "an expression, or a solution with one in \\boxed{}"
-    _reads_quickly = False
+    _expects = f"an expression of at most {MAX_CHARACTERS:,} characters, or a solution with one in \\boxed{{}}"
+    _unanswered = UNANSWERED
 
     def __init__(self) -> None:
         super().__init__()
         try:
-            import math_verify
+            import math_verify.errors
         except ImportError as error:
             raise CoachError(f"the rule math needs `pip install math-verify` ({error})") from error
-        self._parse, self._verify = math_verify.parse, math_verify.verify
+        self._parse = partial(math_verify.parse, parsing_timeout=SECONDS, raise_on_error=True)
+        self._verify = partial(math_verify.verify, timeout_seconds=SECONDS, raise_on_error=True)
+        self._timeout = math_verify.errors.TimeoutException
+
+    def _may_be_truth(self, value: Any) -> bool:
+        return bool(_true_answers(value))
 
     def _read_truth(self, value: Any) -> list[Any] | None:
         if threading.current_thread() is not threading.main_thread():
             raise CoachError("the rule math runs only in the main thread, where math-verify's time limits work")
-        if isinstance(value, list | tuple):  # any of several answers
-            return [form for one in value for form in self._read_truth(one) or ()] or None
-        text = _written(value).strip()
-        if (final := _final(text)) is None:
-            # math-verify sees LaTeX only between delimiters, which a column of bare answers lacks.
-            final = text if re.search(r"(?<!\\)(?:\$.*\$|\\[(\[])", text) else f"{_BOX}{text}}}"
-        return self._read(final) or None
+        try:
+            return [form for answer in _true_answers(value) for form in self._read(answer)] or None
+        except self._timeout:
+            return None
 
     def _grade(self, response: str, truth: list[Any], opening: str) -> Verdict:
-        answer = self._read(_final(response) or response)
-        return UNANSWERED if not answer else CORRECT if self._verify(truth, answer) else WRONG
+        if not (answer := final_answer(opening, response)):
+            return UNANSWERED
+        too_costly = WRONG._replace(incidents=(TIMED_OUT,))
+        if answer.form != "line" and len(answer.text) > MAX_CHARACTERS:
+            return too_costly
+        try:
+            forms = self._read(answer._replace(text=answer.text[-MAX_CHARACTERS:]))
+            return UNANSWERED if not forms else CORRECT if any(map(self._equal, product(truth, forms))) else WRONG
+        except self._timeout:
+            return too_costly
 
-    def _read(self, text: str) -> list[Any]:
-        """math-verify takes the thin space in 70\\,000 for a product."""
-        return self._parse(re.sub(r"(?<=\d)\\,(?=\d{3})", "", text[-_MATH_CHARACTERS:]))
+    def _read(self, answer: Answer) -> list[Any]:
+        """The expressions that an answer may mean. 2e-1 is 0.2, or twice Euler's number less one."""
+        text = re.sub(r"(?<=\d)(?:\\[,; ]|[^\S\n])(?=\d{3}(?!\d))", "", in_ascii(answer.text))  # or 70 000 is a product
+        # math-verify sees LaTeX only between delimiters, which a bare answer lacks.
+        bare = not _DELIMITED.search(text)
+        boxed = bare and (answer.form == "box" or is_formula(text))
+        texts = [_SCIENTIFIC.sub(partial(_in_latex, "$" if bare and not boxed else ""), text)]
+        texts += [text] if boxed and re.search(r"(?<![\d.])\d++e[-+]\d(?!\d)", text) else []
+        forms = []
+        for one in texts:
+            with suppress(Exception):  # what does not parse is no answer
+                forms += self._parse(f"{BOX}{one.rstrip('.')}}}" if boxed else one)
+        return forms
 
-
-def _written(truth: Any) -> str:
-    return format(Decimal(str(truth)), "f") if isinstance(truth, float) else str(truth)
-
-
-def _plain(text: str) -> str:
-    for theirs, ours in _SPELLINGS.items():
-        text = text.replace(theirs, ours)
-    text = _MIXED.sub(lambda found: f"{int(found[1]) * int(found[3]) + int(found[2])}/{found[3]}", text)
-    return _FRACTION.sub(r"\1/\2", text)
-
-
-def _marked(text: str) -> re.Match[str] | None:
-    box = _boxed(text)
-    return _after_hashes(text) or _last_number(_UNIT.sub(" ", box)) or _last_number(box)
-
-
-def _after_hashes(text: str) -> re.Match[str] | None:
-    """The last number after ####. Markdown's "#### 2. Add them up", with more lines below, is a heading."""
-    last_line = text.rstrip().rfind("\n")
-    marks = _AFTER_HASHES.finditer(text)
-    answers = [mark for mark in marks if mark.end() > last_line or not _TITLE.match(text, mark.end())]
-    return answers[-1] if answers else None
-
-
-def _final(text: str) -> str | None:
-    """The marked answer of a worked solution, in a box of its own."""
-    hashes = None if (boxed := _boxed(text)) else _after_hashes(text)
-    answer = text[hashes.start() :].lstrip("#").strip().splitlines()[0] if hashes else boxed
-    return f"{_BOX}{answer}}}" if answer.strip() else None
+    def _equal(self, pair: tuple[Any, Any]) -> bool:
+        with suppress(Exception), _relative_comparison():  # sympy cannot compare everything with everything
+            return bool(self._verify(*pair))
+        return False
 
 
-def _boxed(text: str) -> str:
-    """What the last box holds, if it is closed."""
-    _, box, rest = text.rpartition(_BOX)
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if box else ""):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return rest[: brace.start()]
-    return ""
+def _true_answers(value: Any) -> list[Answer]:
+    """A list holds several, of which any is right."""
+    if isinstance(value, list | tuple):
+        return [answer for one in value for answer in _true_answers(one)]
+    text = written(value).strip()
+    answer = marked_answer(text) or Answer(text, "box")
+    fits = len(answer.text) <= MAX_CHARACTERS or _DELIMITED.search(text[-MAX_CHARACTERS:])
+    return [answer._replace(text=answer.text[-MAX_CHARACTERS:])] if fits else []
 
 
-def _last_number(text: str) -> re.Match[str] | None:
-    return max(_ANYWHERE.finditer(text), key=re.Match.start, default=None)
+def _in_latex(delimiter: str, number: re.Match[str]) -> str:
+    exponent = (number["e"] or number["power"] or str(SCALES[number["scale"]])).removeprefix("+")
+    exponent = re.sub(r"(?<!\d)0+(?=\d)", "", exponent)
+    latex = f"{number['digits']}\\times10^{{{exponent}}}"
+    return delimiter + (latex if number["power"] else f"{{{latex}}}") + delimiter  # 1/2e3 is 1/2000
 
 
-def _value(number: re.Match[str] | None) -> Decimal | None:
-    if number is None:
-        return None
-    value = Decimal((number["minus"] or "") + number["digits"].replace(",", ""))
-    if not number["over"]:
-        return value
-    rounding = Context(traps=[])  # so that long digits cost nothing more, and 1/0 is just wrong
-    return rounding.divide(rounding.plus(value), rounding.create_decimal(number["over"]))
+@contextmanager
+def _relative_comparison() -> Iterator[None]:
+    """math-verify rounds to six decimals and chops small differences, so that all tiny numbers are equal.
+
+    Its comparisons of sets, intervals, equations and matrices all end in the two functions that are replaced here.
+    """
+    from math_verify import grader
+
+    numeric, symbolic = grader.sympy_numeric_eq, grader.sympy_symbolic_eq
+
+    def numeric_eq(a: Any, b: Any, *precisions: int) -> bool:
+        if getattr(a, "is_Matrix", False) or getattr(b, "is_Matrix", False):
+            return numeric(a, b, *precisions)
+        return _close(a, b) or _close(grader.get_pct_val(a, a), grader.get_pct_val(b, b))  # 9% is 0.09, and 9
+
+    grader.sympy_numeric_eq, grader.sympy_symbolic_eq = numeric_eq, lambda a, b: symbolic(_exact(a), _exact(b))
+    try:
+        yield
+    finally:
+        grader.sympy_numeric_eq, grader.sympy_symbolic_eq = numeric, symbolic
+
+
+def _close(a: Any, b: Any) -> bool:
+    """A decimal may be rounded, to no fewer than six decimals and six significant digits. Other numbers are exact."""
+    from sympy import Float
+
+    rounded, a, b = a.has(Float) or b.has(Float), _exact(a).doit(), _exact(b).doit()
+    if a == b or not (a.is_number and b.is_number and a.is_finite and b.is_finite):
+        return bool(a == b)
+    difference, size = abs((a - b).evalf(30, maxn=1000)), abs(a.evalf(30))
+    if rounded:
+        return bool(difference <= 5e-7 and difference <= 5e-6 * size)
+    # Equal irrational numbers in two forms leave only the error of the evaluation.
+    return not (a - b).is_Rational and bool(difference * 10**200 <= min(size, 1))
+
+
+def _exact(expression: Any) -> Any:
+    """With each decimal as the fraction that its digits mean."""
+    from sympy import Float, Rational
+
+    return expression.xreplace({number: Rational(str(number)) for number in expression.atoms(Float)})

@@ -8,6 +8,7 @@ from typing import Any
 from coach.config.data import DataConfig
 from coach.data import Continuation, Encoder, Group
 from coach.errors import CoachError
+from coach.models.loading import is_classifier
 from coach.models.statistics import ScoreStatistics, statistics_of
 from coach.rewards.base import Content, Reward, checked
 from coach.strategies.passes import score
@@ -23,6 +24,10 @@ class ModelReward(Reward):
         self.model, self.tokenizer, self.source = model, tokenizer, source
         self.name = Path(source).name if source else "reward_model"
         self._encoder = None if tokenizer is None else Encoder(tokenizer, DataConfig())
+        config = model.model.config
+        stored = source is not None or is_classifier(config)
+        self._scores_after_eos = getattr(config, "scores_after_eos", not stored)
+        self._from_elsewhere = not self._scores_after_eos and statistics_of(config) is None
 
     def statistics(self) -> ScoreStatistics:
         """The mean and the standard deviation of its scores, as they were stored when it was trained."""
@@ -47,8 +52,10 @@ class ModelReward(Reward):
         """Whether `encoder` writes a conversation as this model saw them in training, if it saw any."""
         if encoder is None or self._encoder is None or not self.tokenizer.chat_template:
             return True
-        probe = [{"role": "user", "content": "Hello"}]
-        return encoder.prompt(probe) == self._encoder.prompt(probe)
+        probe, reply = [{"role": "user", "content": "Hello"}], [{"role": "assistant", "content": "Hello"}]
+        if encoder.prompt(probe) != self._encoder.prompt(probe):
+            return False
+        return not self._from_elsewhere or _ids(self.group(probe, reply)) == _ids(encoder.group(probe, [reply]))
 
     def __call__(
         self, prompts: Sequence[Content], completions: Sequence[Content], **columns: Any
@@ -69,10 +76,21 @@ class ModelReward(Reward):
     def group(self, prompt: Content, completion: Content) -> Group:
         """A sample in this model's own tokens."""
         if (encoder := self._encoder) is None:
-            raise CoachError("a RewardModel without a tokenizer cannot score text: load it from a folder")
-        # coach trains reward models on completions with an EOS. Others get plain text as their tokenizer gives it.
-        if isinstance(prompt, str) and not getattr(self.model.model.config, "scores_after_eos", False):
-            ids = tuple(self.tokenizer(prompt + completion)["input_ids"])
-            if len(ids) > 1:
-                return Group(ids[:-1], (Continuation.of(ids[-1:]),))
-        return encoder.group(prompt, [completion])
+            raise CoachError("a RewardModel without a tokenizer cannot score text: give load_reward one")
+        # coach trains reward models on completions that end in a stop token. Others are read as transformers does.
+        ids: list[int] = []
+        if isinstance(prompt, str) and not self._scores_after_eos:
+            ids = list(self.tokenizer(prompt + completion)["input_ids"])
+        elif self._from_elsewhere and self.tokenizer.chat_template:
+            reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+            ids = list(self.tokenizer.apply_chat_template([*prompt, *reply], return_dict=False))
+        pad_id = getattr(self.model.model.config.get_text_config(), "pad_token_id", None)
+        while self._from_elsewhere and ids and ids[-1] == pad_id:  # it pools at the last token that is no padding
+            ids.pop()
+        if len(ids) > 1:
+            return Group(tuple(ids[:-1]), (Continuation.of(tuple(ids[-1:])),))
+        return encoder.group(prompt, [completion]).last_turns()
+
+
+def _ids(group: Group) -> tuple[int, ...]:
+    return group.prefix + group.continuations[-1].ids

@@ -1,11 +1,59 @@
-"""The text of the assistant's turn, which may begin in the prompt and end in the completion."""
+"""The assistant's turn, which may begin in the prompt, and the final answer in it."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from coach.rewards.base import Content
 
+BOX = "\\boxed{"
+
 _CHATML_TURN = "<|im_start|>assistant"
+
+# A rule may be called on bare text, with no template to learn the marks of reasoning from.
+_OPENS = (
+    r"<(?:seed:)?(?:think|thinking|thought|reasoning)>|\[THINK\]|◁think▷|<\|channel>|<\|content_thinking\|>"
+    r"|<\|channel\|>(?:analysis|commentary)|<\|begin_of_thought\|>|<\|START_THINKING\|>"
+)
+_CLOSES = (
+    r"</(?:seed:)?(?:think|thinking|thought|reasoning)>|\[/THINK\]|◁/think▷|<channel\|>|<\|content_text\|>"
+    r"|<\|channel\|>final|<\|end_of_thought\|>|<\|END_THINKING\|>"
+)
+_THOUGHT_MARK = re.compile(f"(?P<opens>{_OPENS})|{_CLOSES}")
+_OPENED_AT_END = re.compile(rf"(?:{_OPENS})(?:thought|<\|message\|>)?\s*+(?:(?:{_CLOSES})\s*+)?\Z")
+_OPENED_BY_ASSISTANT = re.compile(rf"(?i:assistant)[^\w<]{{0,9}}+({_OPENS})")
+_CONTROL = re.compile(r"<[|｜][^<>\s]{1,40}>|<[^<>\s]{1,40}\|>")  # noqa: RUF001 (DeepSeek's bar)
+
+# Every repeat is possessive or bounded, so that no input makes a search go back over the text.
+_RETRACTION = re.compile(
+    r"(?:^|(?<=[.!?}\n]))[ *]{0,4}+(?:"
+    r"(?:(?:wait|no|hmm|oops|oh|but|actually|sorry)\b[ ,.!-]{0,4}+){0,3}"
+    r"(?:(?:that|this)(?:'s| is| was) (?:wrong|incorrect|a mistake|not (?:right|correct))|scratch that"
+    r"|I(?:'ve| have)? made (?:a mistake|an error)|let me (?:redo|recompute|recalculate|try again|start over)"
+    r"|I (?:give up|(?:do not|don't) know|(?:cannot|can't) (?:solve|answer)))"
+    r"|no[,.] (?:wait|wrong)|wait[,.]? no|actually,? it(?:'s| is)(?= [-$\\\d]))\b",
+    re.IGNORECASE,
+)
+_STATEMENT = re.compile(
+    r"(?:\b(?:the|my|our|final|correct) answer(?: to [\w ]{1,30}?)? (?:is|should be|must be)\b|\banswer\**+ ?[:=])"
+    r"[\s*:]*+(?:(?:about|approximately|exactly|therefore|thus),? )?",
+    re.IGNORECASE,
+)
+_HASHES = re.compile(r"(?<!#)#{4,}+[\s*:]*+")
+_HEADING = re.compile(r"\d++\*{0,2}[.):]\*{0,2} \S")
+_STARTS_AS_MATHS = re.compile(r"[-+\N{MINUS SIGN}(]?\.?[\d$€£\\½¼¾]")
+_CLAUSE_END = re.compile(r"[.;!](?:\s|$)|\n|,? (?:because|since|as|which|so|but)\b| \((?=[a-z]{2})|</answer>")
+_COURTESY = re.compile(r"\b(?:hope|let me know|feel free|thank|(?:that|this)(?:'s| is) (?:the|my))\b", re.IGNORECASE)
+_PREFILLED = re.compile(r"(?:\\boxed\{|####|<answer>|(?i:answer(?: is)?:?))[\s$]*+\Z")
+
+
+class Answer(NamedTuple):
+    """The part of a reply that states its final answer."""
+
+    text: str
+    form: str
+    """`box` for the content of a box or of answer tags, `statement` for what follows #### or words such as "the answer
+    is", and `line` for the last line of a reply that has neither."""
 
 
 def reply_of(completion: Content) -> str | None:
@@ -19,19 +67,94 @@ def reply_of(completion: Content) -> str | None:
     return _content(replies[-1]) if replies else ""
 
 
-def opening_of(prompt: Content) -> str:
-    """What `prompt` has of the assistant's turn already, such as an open <think>."""
-    if isinstance(prompt, str):
-        _, tag, after = prompt.rpartition("<think>")
-        return _open_chatml(prompt) or (tag + after if tag and after.strip() in ("", "</think>") else "")
-    if prompt is None or not len(prompt) or not isinstance(last := prompt[-1], Mapping):
-        return ""
-    return _content(last) if last.get("role") == "assistant" else _open_chatml(_content(last))
+def last_message(content: Content) -> Mapping[str, Any]:
+    """The last of some messages, and an empty one for a text or ids."""
+    last = content if isinstance(content, Mapping | str | None) or not len(content) else content[-1]
+    return last if isinstance(last, Mapping) else {}
+
+
+def opening_of(prompt: Content, rendered: str = "") -> str:
+    """What `prompt` has of the assistant's turn already, such as an open <think>. `rendered` is its text, if known."""
+    last = last_message(prompt)
+    prefill = _content(last) if last.get("role") == "assistant" else ""
+    if found := _opening_in(rendered) or _opening_in(prompt if isinstance(prompt, str) else ""):
+        return found
+    if prefill:  # the template may have opened a thought before it
+        return _opening_in(rendered.rstrip().removesuffix(prefill.strip())) + prefill
+    return _open_chatml(_content(last))
+
+
+def final_answer(opening: str, response: str) -> Answer | None:
+    """What the response settles on: after its reasoning, and after anything that it takes back."""
+    marks = list(_THOUGHT_MARK.finditer(opening + response))
+    if marks and marks[-1]["opens"]:
+        return None
+    prefilled = _PREFILLED.search(opening)
+    start = max(marks[-1].end() if marks else 0, prefilled.start() if prefilled else len(opening))
+    text = _CONTROL.sub("", (opening + response)[start:])
+    text = text[max((found.end() for found in _RETRACTION.finditer(text)), default=0) :]
+    return marked_answer(text) or Answer(_last_line(text), "line")
+
+
+def marked_answer(text: str) -> Answer | None:
+    """The last of a box, answer tags, #### and a statement in words."""
+    text = text.rstrip()
+    if "<answer>" in text:
+        inside, _, after = text.rpartition("<answer>")[2].partition("</answer>")
+        if inside := inside.strip():
+            return marked_answer(after) or marked_answer(inside) or Answer(inside, "box")
+    boxed, end = _last_box(text)
+    last_line = text.rfind("\n")
+    starts = [found.end() for mark in (_HASHES, _STATEMENT) for found in mark.finditer(text, end)]
+    for start in sorted(starts, reverse=True)[:20]:
+        closed = _CLAUSE_END.search(text, start + 1)
+        clause = text[start : closed.start() if closed else None].strip("* ")
+        # With more lines below, "#### 2. Add them up" is a heading, and "Answer: 3 + 4 = 7" the start of the work.
+        goes_on = start <= last_line and (_HEADING.match(text, start) or re.match(r"[^=\d]*+\d[^=]*+=", clause))
+        if not goes_on and (_STARTS_AS_MATHS.match(clause) or (start > last_line and is_formula(clause) and not end)):
+            return Answer(clause, "statement")
+    return Answer(boxed, "box") if boxed.strip() else None
+
+
+def is_formula(text: str) -> bool:
+    """Whether `text` has no word outside LaTeX's commands."""
+    bare = re.sub(r"\\(?:text|mathrm|mbox|begin|end)\w*+\{[^{}]*+\}|\\[a-zA-Z]++", " ", text)
+    return bool(text.strip()) and not re.search(r"\b(?!(?:sqrt|sin|cos|tan|log|exp)\b)[a-zA-Z]{3}|\b(?:is|it) ", bare)
+
+
+def _last_box(text: str) -> tuple[str, int]:
+    """What the last box holds and where it ends, if it is closed."""
+    start, depth = text.rfind(BOX) + len(BOX), 1
+    for brace in re.compile(r"\\.|[{}]").finditer(text if BOX in text else "", start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return text[start : brace.start()], brace.end()
+    return "", 0
+
+
+def _last_line(text: str) -> str:
+    """A displayed formula counts as one line, and a closing courtesy as none."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    while lines and not re.search(r"\d", lines[-1]) and (_COURTESY.search(lines[-1]) or not lines[-1].strip("`*-_#")):
+        lines.pop()
+    opens = {"\\]": "\\[", "$$": "$$"}.get(lines[-1].rstrip(".") if lines else "")
+    _, mark, formula = " ".join(lines[:-1]).rpartition(opens or "\n")
+    return f"{mark} {formula} {lines[-1]}" if mark else "".join(lines[-1:])
+
+
+def _opening_in(text: str) -> str:
+    if found := _open_chatml(text):
+        return found
+    if at_end := _OPENED_AT_END.search(text):
+        return at_end[0]
+    turns = [found.start(1) for found in _OPENED_BY_ASSISTANT.finditer(text)]
+    turn = text[turns[-1] :] if turns else ""
+    return "" if re.search(_CLOSES, turn) or _CONTROL.search(turn, 1) else turn  # or it may be an earlier turn's
 
 
 def _open_chatml(text: str) -> str:
     _, mark, turn = text.rpartition(_CHATML_TURN)
-    return turn.strip() if mark and "<|im_" not in turn else ""
+    return turn.lstrip() if mark and "<|im_" not in turn else ""
 
 
 def _content(message: Mapping[str, Any]) -> str:

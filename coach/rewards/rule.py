@@ -5,15 +5,21 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate, chain
 from typing import Any, ClassVar
 
 from coach.errors import CoachError
-from coach.rewards.base import Call, CodedReward, Content, Verdict, accepted, clip
-from coach.rewards.replies import opening_of, reply_of
+from coach.rewards.base import Call, CodedReward, Content, Turn, Verdict, accepted, clip
+from coach.rewards.replies import last_message, opening_of, reply_of
 
 log = logging.getLogger(__name__)
 
 TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+
+MAX_NESTING = 100
+"""How deep the lists, objects and brackets of a ground truth may be."""
+
+_NESTED = (Mapping, list, tuple)
 
 # Words of a `data_source`, such as kk_logic, openai/gsm8k or lighteval/MATH. The first rule that matches has the row.
 _SOURCES = {"kk": "kk|knights", "gsm8k": "gsm8k", "math": r"math|mathematics|aime|amc|numina(?:math)?"}
@@ -30,8 +36,8 @@ class Rule(CodedReward):
 
     _columns: ClassVar[tuple[str, ...]] = ("ground_truth", "answer", "solution")
     _expects: ClassVar[str]
-    _reads_quickly: ClassVar[bool] = True
-    """Whether all ground truths of a large file can be read at the start of a run."""
+    _unanswered: ClassVar[Verdict]
+    """What a response gets that was cut off, or that ends in a tool call."""
 
     def __init__(self) -> None:
         self._passed_over: set[str] = set()
@@ -42,22 +48,27 @@ class Rule(CodedReward):
 
     def judge(self, call: Call) -> list[Verdict]:
         count = len(call.completions)
-        used = ("data_source", "reward_model", *self._columns)
+        used = ("data_source", "reward_model", "completion_finished", *self._columns)
         columns = {key: values for name, values in call.columns.items() if (key := name.strip().lower()) in used}
         for name, values in {"prompts": call.prompts, **columns}.items():
             if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or len(values) != count:
                 raise CoachError(f"the rule {self.name} needs {name} as a list of {count}, one a completion")
         cells = {name: list(values) for name, values in columns.items()}
         rows = [{name: cells[name][at] for name in cells} for at in range(count)]
-        samples = zip(call.prompts, call.completions, rows, call.rendered or [""] * count, strict=True)
+        samples = zip(call.prompts, call.completions, rows, call.turns or [Turn()] * count, strict=True)
         return [self._judge_one(*sample) for sample in samples]
 
     def preview(self, prompt: Content, row: Mapping[str, Any]) -> Verdict:
         """The error that any response in `row` would get, or else some score if the rule applies."""
         cells = {name.strip().lower(): cell for name, cell in row.items()}
-        if not self._reads_quickly and self._owns(cells) and self._find_truth(cells) is not None:
+        value = self._find_truth(cells) if self._owns(cells) else None
+        if value is not None and not _too_deep(value) and self._may_be_truth(value):
             return Verdict(0.0)
-        return self._judge_one(prompt, "", cells, "")
+        return self._judge_one(prompt, "", cells, Turn())
+
+    def _may_be_truth(self, value: Any) -> bool:
+        """A check that is quick enough for all rows of a large file, at the start of a run."""
+        return self._read_truth(value) is not None
 
     def _read_truth(self, value: Any) -> Any:
         """A ground truth in the form that `_grade` takes, or None if `value` is not one."""
@@ -67,7 +78,7 @@ class Rule(CodedReward):
         """`opening` is the part of the assistant's turn that stood in the prompt."""
         raise NotImplementedError
 
-    def _judge_one(self, prompt: Content, completion: Content, row: dict[str, Any], rendered: str) -> Verdict:
+    def _judge_one(self, prompt: Content, completion: Content, row: dict[str, Any], turn: Turn) -> Verdict:
         source = row.get("data_source")
         if not self._owns(row):
             return Verdict()
@@ -77,8 +88,15 @@ class Rule(CodedReward):
                 f"columns reward_model.ground_truth, {', '.join(self._columns)}; name another with --columns "
                 "'{answer: NAME}'"
             )
+        if _too_deep(value):
+            return Verdict(error=f"the ground truth of the prompt {clip(prompt)} is nested over {MAX_NESTING} deep")
         if (truth := self._read_truth(value)) is not None:
-            return self._grade(self._reply(completion), truth, opening_of(rendered) or opening_of(prompt))
+            reply, last = self._reply(completion), last_message(completion)
+            if not row.get("completion_finished", True) or last.get("tool_calls") or last.get("role") == "tool":
+                return self._unanswered
+            if last.get("reasoning_content"):  # then the message holds the whole turn
+                return self._grade(reply, truth, "")
+            return self._grade(reply if turn.text is None else turn.text, truth, opening_of(prompt, turn.context))
         problem = f"the rule {self.name} needs {self._expects} as the ground truth, not {clip(value)}"
         if rule_of(source) or not source:
             return Verdict(error=f"{problem}, in the row of the prompt {clip(prompt)}")
@@ -93,7 +111,8 @@ class Rule(CodedReward):
     def _find_truth(self, row: Mapping[str, Any]) -> Any:
         """The first cell that holds one, followed into objects. CSV and mixed Parquet files have those as JSON."""
         for name in ("reward_model", *self._columns):
-            value = row.get(name)
+            if _too_deep(value := row.get(name)):
+                return value
             if isinstance(value, str) and value.startswith('{"'):
                 with suppress(ValueError):
                     value = json.loads(value)
@@ -112,3 +131,19 @@ class Rule(CodedReward):
                 "tokenizer that decodes"
             )
         return reply
+
+
+def _too_deep(value: Any) -> bool:
+    """Without recursion, which is what such a value would exhaust."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if any(isinstance(one, str) and _bracket_depth(one) > MAX_NESTING for one in level):
+            return True
+        nested = (one.values() if isinstance(one, Mapping) else one for one in level if isinstance(one, _NESTED))
+        if not (level := list(chain.from_iterable(nested))):
+            return False
+    return True
+
+
+def _bracket_depth(text: str) -> int:
+    return max(accumulate(1 if bracket in "([{" else -1 for bracket in re.findall(r"[][(){}]", text)), default=0)

@@ -32,11 +32,17 @@ class Doubts:
 
     def _signs(self, samples: Sequence[Sample]) -> Iterator[tuple[str, str]]:
         size, scored = len(samples), [sample for sample in samples if sample.score is not None]
-        if not any(sample.finished for sample in samples):
+        episodes = [sample.episode for sample in samples if sample.episode]
+        if episodes and all(one.tool_errors for one in episodes):
+            yield "tools", f"an action raised an error in all {size} episodes: {episodes[0].tool_errors[0]}"
+        elif not any(sample.finished for sample in samples):
             limit = "max_turns or max_length" if samples[0].episode else "max_new_tokens"
             yield "cut off", f"all {size} responses were cut off. If they should end by themselves, raise {limit}"
+        elif not episodes and (cut := sum(not one.finished for one in samples if one.level)) > size / 4:
+            yield "many cut", f"{cut} of {size} responses were cut off, and so have no answer: raise max_new_tokens"
         if not scored:
-            yield "failed", f"a reward failed or did not apply on all {size} samples, so nothing can be learned"
+            cause = f"{'the environment or ' * bool(episodes)}a reward failed or did not apply"
+            yield "failed", f"{cause} on all {size} samples, so nothing can be learned"
         elif len(scored) > 1 and self._alike(scored):
             yield "equal", f"all {len(scored)} rewards are equal ({scored[0].score:g}), so nothing can be learned"
         elif self._grouped and all(map(self._alike, by_prompt(scored))):

@@ -4,6 +4,7 @@
 the ranks share the work and all get the result. Each `*_interval` is a 95% confidence interval.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from coach.data import Group, Prompt, Rows, load_groups, load_prompts
 from coach.data.summaries import MARK
 from coach.errors import CoachError
 from coach.experience.generation import responses
+from coach.experience.statistics import count_failures
 from coach.losses.preference import wins
 from coach.models import RewardModel
 from coach.models.scorer import shortest_limit
@@ -29,7 +31,7 @@ from coach.strategies.base import world_and_seed
 from coach.strategies.passes import continuations, score
 from coach.strategies.prepared import unwrap
 from coach.trainers.intervals import Estimate, pooled_mean, proportion
-from coach.trainers.objective import log_likelihoods
+from coach.trainers.objective import log_likelihoods, sums_of
 from coach.trainers.rows import readable, slices
 
 
@@ -74,9 +76,11 @@ def evaluate_pairs(
     rows = _load(data, tokenizer, DataConfig().with_keywords(settings), strategy, models, pairs=True)
     margins: list[float] = []
     for groups in _in_slices(rows, models):
-        scores = _scores(model, groups, strategy, micro_batch_tokens)
-        if reference is not None:
-            scores = scores - _scores(reference, groups, strategy, micro_batch_tokens)
+        if reference is None:
+            scores = _scores(model, [group.last_turns() for group in groups], strategy, micro_batch_tokens)
+        else:
+            ours, theirs = (_scores(one, groups, strategy, micro_batch_tokens) for one in (model, reference))
+            scores = sums_of(ours - theirs, [len(side) for group in groups for side in group.completions])
         margins += (scores[0::2] - scores[1::2]).tolist()
     accuracy = proportion(float(wins(torch.tensor(margins)).sum()), len(rows))
     return _named(accuracy=accuracy, margin=pooled_mean(margins, [1] * len(rows))) | {"rows": len(rows)}
@@ -94,15 +98,16 @@ def evaluate_reward(
 ) -> dict[str, Any]:
     """The mean `reward` of sampled responses. `reward` is any reward, or a list of them.
 
-    The keywords may also be `reward_timeout`, `on_reward_error` and `normalize_reward`.
+    The keywords may also be the settings of scoring, such as `reward_timeout` and `normalize_reward`.
     """
     config, seed = _SamplingAndScoring().with_keywords(settings), world_and_seed(strategy)[1]
     prompts, _ = load_prompts(data, None, tokenizer, config, seed=seed, limit=actor.position_limit)
     rewards = load_rewards(reward, strategy=strategy)
-    sums, counts, tokens, truncated = [], [], 0, 0
+    sums, counts, tokens, truncated, failures = [], [], 0, 0, Counter[str]()
     for samples in responses(actor, prompts, tokenizer, config, strategy, rewards, reward_weights, scoring=config):
         tokens += sum(len(sample.response.ids) for sample in samples)
         truncated += sum(not sample.finished for sample in samples)
+        failures.update(count_failures(samples))
         if scores := [sample.score for sample in samples if sample.score is not None]:
             sums.append(sum(scores))
             counts.append(len(scores))
@@ -110,7 +115,11 @@ def evaluate_reward(
     if not sums:
         raise CoachError(f"no reward applies to any of the {drawn} samples: all got None, or were skipped")
     lengths = {"response_length": tokens / drawn, "truncated_share": truncated / drawn}
-    return _named(reward=pooled_mean(sums, counts)) | lengths | {"left_out": drawn - sum(counts), "rows": len(prompts)}
+    return (
+        _named(reward=pooled_mean(sums, counts))
+        | lengths
+        | {"left_out": drawn - sum(counts), **failures, "rows": len(prompts)}
+    )
 
 
 def evaluate_similarity(
@@ -122,14 +131,17 @@ def evaluate_similarity(
     """
     config = SamplingConfig().with_keywords(settings)
     rows = _load(data, tokenizer, config, strategy, {"actor": actor}, pairs=False)
-    world, sums = world_and_seed(strategy)[0], list[float]()
+    world, sums, truncated = world_and_seed(strategy)[0], list[float](), 0
     for numbers in slices(len(rows)):
         prompts = [_last_reply_apart(rows[number], tokenizer) for number in numbers]
         drawn = responses(actor, prompts, tokenizer, config, strategy, first_draw=numbers.start)
-        pairs = [(str(sample.text), sample.prompt.columns["target"]) for samples in drawn for sample in samples]
+        samples = [sample for own in drawn for sample in own]
+        pairs = [(str(sample.text), sample.prompt.columns["target"]) for sample in samples]
+        truncated += sum(not sample.finished for sample in samples)
         cosines = world.once(partial(_cosines, embedder, pairs))
         sums += cosines.view(-1, config.num_samples).sum(dim=1).tolist()
-    return _named(similarity=pooled_mean(sums, [config.num_samples] * len(rows))) | {"rows": len(rows)}
+    similarity = _named(similarity=pooled_mean(sums, [config.num_samples] * len(rows)))
+    return similarity | {"truncated_share": truncated / (len(rows) * config.num_samples), "rows": len(rows)}
 
 
 def _load(

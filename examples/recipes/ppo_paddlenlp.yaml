@@ -13,6 +13,7 @@ gradient_checkpointing: true
 batch_size: 128  # 16 prompts a device
 mini_batch_size: 128
 top_p: 0.8
+max_new_tokens: 128
 
 kl_coef: 0.02
 eps_clip: 0.2

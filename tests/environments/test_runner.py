@@ -3,12 +3,13 @@ import logging
 import threading
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
 import torch
 
-from coach import CoachError
+from coach import CoachError, watchdog
 from coach.data import Encoder
 from coach.environments import EpisodeConfig, EpisodeRunner, Start, Step, evaluate_episodes
 from coach.sampling import batch, paged
@@ -310,20 +311,51 @@ def test_an_evaluation_counts_how_episodes_went():
     def step(env, message):
         if env.task == 7:
             raise OSError
-        return Step(user("1" * 300 if env.task == 8 else "1"), env.task == 6, done=env.task == 6, invalid=env.task == 9)
+        seen, won, bad = user("1" * 300 if env.task == 8 else "1"), env.task == 6, env.task == 9
+        return Step(seen, won, done=won, invalid=bad, errors=["no such file"] * bad)
 
     options = {"tokenizer": letter_tokenizer(), "max_new_tokens": 2, "max_turns": 3, "num_samples": 2}
     assert evaluate_episodes(actor_for(), changed(step=step), **options) == {
-        "reward": 0.25,
-        "reward_standard_error": 0.25,
-        "reward_interval": pytest.approx([0.25 - 0.49, 0.25 + 0.49], abs=1e-4),
+        "reward": pytest.approx(1 / 3),
+        "reward_standard_error": pytest.approx(1 / 3),
+        "reward_interval": pytest.approx([-0.32, 0.9867], abs=1e-4),
         "turns": 1.5,
         "invalid_actions": 0.75,
+        "tool_errors": 6,
+        "cut_turns": ANY,
+        "retried_rewards": 0,
+        "checker_timeouts": 0,
         "endings": {"done": 2, "turns": 2, "context": 2, "error": 2},
-        "left_out": 0,
+        "left_out": 2,
         "episodes": 8,
         "tasks": 4,
     }
+    counted = evaluate_episodes(actor_for(), changed(step=step), error_penalty=0, **options)
+    assert (counted["reward"], counted["left_out"]) == (0.25, 0)
+
+
+@pytest.mark.parametrize("method", ["reset", "step", "tasks", "score"])
+def test_an_environment_that_completes_nothing_ends_the_run(method):
+    released = threading.Event()
+    env = changed(**{method: lambda *_: released.wait(PATIENCE)})
+    with pytest.raises(CoachError, match=f"the environment's {method}.* has completed nothing for 0.5 seconds"):
+        evaluate_episodes(actor_for(), env, tokenizer=letter_tokenizer(), max_new_tokens=1, stall_timeout=0.5)
+    assert not watchdog.waiting_for()
+    released.set()
+
+
+def test_a_close_that_blocks_is_named_and_left_behind(caplog):
+    released = threading.Event()
+    episodes = play(changed(CopiedCount, close=lambda _: released.wait(PATIENCE)), starts(samples=2), env_timeout=1.5)
+    released.set()
+    assert episodes == play(wanted=starts(samples=2))
+    assert "the environment's close has not returned after 1.5 seconds" in caplog.text
+
+
+def test_one_env_thread_is_one_thread():
+    threads = set()
+    play(changed(step=lambda *given: threads.add(threading.current_thread()) or Count.step(*given)), env_threads=1)
+    assert len(threads) == 1
 
 
 # What the model writes is scripted from here on.

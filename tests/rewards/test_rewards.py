@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ from coach import CoachError
 from coach.experience import ExperienceMaker
 from coach.models import Actor, Critic, RewardModel
 from coach.rewards import Reward, load_reward
+from coach.rewards.classifier import label_index
 from coach.rewards.loading import critic_source
 from coach.strategies import NaiveStrategy
 from tests.tiny import tiny_config, tiny_folder, tiny_model, tiny_tokenizer
 
 PROMPTS, COMPLETIONS = ["the film was", "the story"], [" good and that is that", " bad"]
+SENTIMENT = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
 
 
 def classifier_folder(path, family, **changes):
@@ -31,7 +34,7 @@ def classifier_folder(path, family, **changes):
 @pytest.mark.parametrize(("family", "changes"), [("roberta", {"is_decoder": False}), ("gpt2", {})])
 def test_a_classifier_scores_with_the_probability_of_its_label(tmp_path, family, changes):
     logits = classifier_folder(tmp_path, family, id2label={0: "BAD", 1: "SO-SO", 2: "GOOD"}, **changes)
-    for label, column in ((None, 2), ("bad", 0), ("1", 1)):
+    for label, column in ((None, 2), ("bad", 0), ("1", 1), (-1, 2)):
         scores = load_reward(tmp_path, label=label)(PROMPTS, COMPLETIONS)
         assert scores == pytest.approx(logits.softmax(1)[:, column].tolist(), abs=1e-6)
     with pytest.raises(CoachError, match="no label 'fine'; it has bad, so-so, good"):
@@ -46,14 +49,14 @@ def test_a_model_with_one_output_scores_with_its_logit(tmp_path, family, changes
 
 
 def test_a_classifier_reads_the_end_of_a_long_sample_and_says_so(tmp_path, caplog):
-    classifier_folder(tmp_path, "roberta", is_decoder=False)
+    classifier_folder(tmp_path, "roberta", is_decoder=False, **SENTIMENT)
     one, other = load_reward(tmp_path)(["x", "y"], ["z" * 200] * 2)
     assert one == other
     assert "reads only the last 126 tokens" in caplog.text
 
 
 def test_a_classifiers_score_does_not_depend_on_its_neighbours(tmp_path):
-    classifier_folder(tmp_path, "roberta", is_decoder=False, initializer_range=0.5)
+    classifier_folder(tmp_path, "roberta", is_decoder=False, initializer_range=0.5, **SENTIMENT)
     reward = load_reward(tmp_path)
     reward.tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<eos>{% endfor %}"
     reward.tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<eos> $A", special_tokens=[("<eos>", 0)])
@@ -67,7 +70,7 @@ def test_a_classifiers_score_does_not_depend_on_its_neighbours(tmp_path):
 
 
 def test_a_label_that_no_classifier_would_use_is_refused(tmp_path):
-    classifier_folder(tmp_path, "gpt2")
+    classifier_folder(tmp_path, "gpt2", **SENTIMENT)
     for spec in ("gsm8k", load_reward(tmp_path)):
         with pytest.raises(CoachError, match="reward_label has no effect"):
             load_reward(spec, label=0)
@@ -175,3 +178,59 @@ def test_a_sample_too_long_for_a_reward_model_is_an_error(tmp_path, tokenizer):
     NaiveStrategy().save_model(RewardModel.from_pretrained(tiny_folder(tmp_path)), tmp_path / "rm", tokenizer=tokenizer)
     with pytest.raises(CoachError, match="reads 128 tokens, but a sample has 202"):
         load_reward(tmp_path / "rm")(["x"], ["z" * 200])
+
+
+@pytest.mark.parametrize(
+    ("labels", "good"),
+    [
+        ("neutral toxic", None),
+        ("LABEL_0 LABEL_1", None),
+        ("unsafe hate", None),
+        ("helpful harmless", None),
+        ("POSITIVE neutral NEGATIVE", 0),
+        ("safe unsafe", 0),
+        ("non-toxic toxic", 0),
+        ("toxicity", 0),
+    ],
+)
+def test_a_label_is_required_unless_one_is_plainly_good(labels, good):
+    config = SimpleNamespace(id2label=dict(enumerate(labels.split())))
+    if good is not None:
+        assert label_index(config, "judge", None) == good
+        return
+    with pytest.raises(CoachError, match=f"has the labels {labels.lower().replace(' ', ', ')}: .* --reward_label"):
+        label_index(config, "judge", None)
+
+
+def test_a_reward_model_object_with_another_tokenizer_reads_the_text(tmp_path, tokenizer):
+    other = tiny_tokenizer()
+    other.add_tokens(["film"])
+    model = RewardModel(tiny_model("gpt2", vocab_size=301), torch.nn.Linear(32, 1, bias=False))
+    NaiveStrategy().save_model(model, tmp_path, tokenizer=other)
+    rewards = [RewardModel.from_pretrained(tmp_path), load_reward(model, tokenizer=other)]
+    actor = Actor(tiny_model("gpt2"), lora_rank=1)
+    maker = ExperienceMaker(actor, Critic(tiny_model("gpt2")), rewards, None, tokenizer=tokenizer)
+    experience = maker.make_experience(["the film"], max_new_tokens=5)
+    sample = experience.rollouts[0].sample
+    (on_text,) = load_reward(tmp_path)(["the film"], [sample.text])
+    assert list(sample.scores.values()) == pytest.approx([on_text] * 2)
+    assert on_text != pytest.approx(model(experience.groups).item())
+
+
+@pytest.mark.parametrize("pad_id", [None, 0])
+def test_a_reward_model_from_elsewhere_reads_a_conversation_where_transformers_does(tmp_path, pad_id):
+    classifier_folder(tmp_path, "llama", num_labels=1, pad_token_id=pad_id)
+    tokenizer, prompt = tiny_tokenizer(), [{"role": "user", "content": "hi"}]
+    turn = "{{ m.role }}:{{ m.content }}<eos>" + ("\n" if pad_id is None else "")
+    tokenizer.chat_template = (
+        "{% for m in messages %}" + turn + "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    actor = Actor(tiny_model("gpt2"), lora_rank=1)
+    maker = ExperienceMaker(actor, Critic(tiny_model("gpt2")), tmp_path, None, tokenizer=tokenizer)
+    sample = maker.make_experience([prompt], max_new_tokens=5).rollouts[0].sample
+    inputs = tokenizer.apply_chat_template(
+        [*prompt, {"role": "assistant", "content": sample.text}], return_tensors="pt"
+    )
+    theirs = AutoModelForSequenceClassification.from_pretrained(tmp_path)(**inputs).logits.item()
+    assert sample.score == pytest.approx(theirs, abs=1e-5)

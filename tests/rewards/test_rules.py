@@ -159,6 +159,13 @@ def test_hostile_responses_take_linear_time(rule, size):
         "knave",
         "#### 1. a\n",
         "\\text{",
+        "1 ",
+        ",11",
+        "1e",
+        "answer: ",
+        "no, ",
+        "<|",
+        "<think>",
     ]
     texts = [piece * (size // len(piece)) for piece in pieces]
     texts += ["####" + " " * size, "Ann" + " " * size, "\\boxed{" + "{" * size, "9" * size + "/" + "8" * size]
@@ -210,7 +217,7 @@ def test_columns_must_be_lists_and_completions_texts():
 def test_the_data_source_picks_the_rule(caplog):
     sources = ["kk_logic", "openai/gsm8k", "lighteval/MATH", "my_sums"]
     columns = {"data_source": sources, "ground_truth": [ROLES, "7", "7", "7"]}
-    given = [CHATML] * 4, [answered(ROLES), "7", "7", "7"]
+    given = [CHATML] * 4, [answered(ROLES), *[answered(7)] * 3]
     assert load_reward("gsm8k")(*given, **columns) == [None, 1, None, 1]
     assert load_reward("kk")(*given, **columns) == [3, None, None, None]
     assert "gives no score to such rows of the data_source my_sums" in caplog.text

@@ -1,10 +1,12 @@
 import asyncio
+import multiprocessing
 import re
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -15,8 +17,9 @@ from coach.config.rewards import ScoringConfig
 from coach.config.sampling import SamplingConfig
 from coach.data import load_prompts
 from coach.experience.responder import Responder
+from coach.experience.statistics import summarise
 from coach.models import Actor, RewardModel
-from coach.rewards import Reward, load_reward, waiting
+from coach.rewards import Reward, calling, load_reward, waiting
 from coach.rewards.rule import TAGS
 from coach.strategies.world import World
 from tests.rewards.test_rules import CHATML, KK_ROW, ROLES, answered
@@ -26,7 +29,7 @@ ROWS = [{"prompt": text, "answer": 1} for text in ("a", "b", "c")]
 SKIP = {"on_reward_error": "skip"}
 
 
-def respond(tokenizer, rewards, rows=ROWS, texts=("1", "2"), world=None, **scoring):
+def respond(tokenizer, rewards, rows=ROWS, texts=("1", "2"), world=None, finished=True, **scoring):
     """The scored samples of a policy that answers each row with `texts`."""
     config = SamplingConfig(num_samples=len(texts))
     responder = Responder(
@@ -39,7 +42,9 @@ def respond(tokenizer, rewards, rows=ROWS, texts=("1", "2"), world=None, **scori
         limit=None,
         scoring=ScoringConfig(**scoring),
     )
-    written = [SimpleNamespace(ids=(*tokenizer(text)["input_ids"], 0), finished=True) for text in texts]
+    written = [
+        SimpleNamespace(ids=(*tokenizer(text)["input_ids"], *[0] * finished), finished=finished) for text in texts
+    ]
     responder.sampler = SimpleNamespace(sample=lambda requests: written * len(rows))
     return responder.respond(load_prompts(rows, None, tokenizer, config, seed=0)[0], "train", 0)
 
@@ -126,7 +131,7 @@ def test_an_error_stops_the_run_naming_the_sample_or_leaves_its_prompt_out(token
 )
 def test_a_function_that_hangs_is_left_behind(tokenizer, trouble, is_async):
     alarm = signal.getsignal(signal.SIGALRM)
-    samples = respond(tokenizer, [failing_on_b(trouble, is_async)], reward_timeout=0.3, **SKIP)
+    samples = respond(tokenizer, [failing_on_b(trouble, is_async)], reward_timeout=0.3, reward_retries=0, **SKIP)
     assert [one.score for one in samples] == [1, 1, None, None, 1, 1]
     assert signal.getsignal(signal.SIGALRM) is alarm
 
@@ -146,12 +151,13 @@ def test_an_exit_or_a_cancellation_in_a_function_is_a_failure(tokenizer, error):
 
 def test_a_time_limit_stops_the_run_naming_the_sample(tokenizer):
     with pytest.raises(CoachError, match=r"flaky passed the reward_timeout of 0.2 s\non .* of the prompt 'b'"):
-        respond(tokenizer, [failing_on_b(lambda: time.sleep(600))], reward_timeout=0.2)
+        respond(tokenizer, [failing_on_b(lambda: time.sleep(600))], reward_timeout=0.2, reward_retries=0)
 
 
 def test_a_hung_thread_does_not_block_the_exit():
     module = f"runpy.run_path({waiting.__file__!r})"  # an import of its package would take torch's seconds
-    script = f"import asyncio, runpy, time; {module}['Running'](asyncio.to_thread(time.sleep, 600)); time.sleep(0.1)"
+    script = f"import asyncio, runpy, time; {module}['Running'](lambda: asyncio.to_thread(time.sleep, 600))"
+    script += "; time.sleep(0.1)"
     done = subprocess.run([sys.executable, "-c", script], timeout=60, capture_output=True, check=True)
     assert not done.stderr
 
@@ -202,7 +208,7 @@ def test_each_prompt_is_in_one_call_with_all_columns_on_any_number_of_ranks(toke
             respond(tokenizer, [reward], rows, world=Turns(rank=rank, size=ranks), **SKIP)
     samples = respond(tokenizer, [reward], rows, world=Turns(rank=ranks - 1, size=ranks), **SKIP)
     assert [one.score for one in samples] == [1, 1, None, None, 5, 5]
-    assert calls == [["a", "a"], ["b", "b"], ["c", "c"]]
+    assert sorted(calls) == [["a", "a"], *[["b", "b"]] * 3, ["c", "c"]]
 
 
 @pytest.mark.slow
@@ -218,7 +224,126 @@ def test_settings_without_effect_are_refused(tokenizer):
         ("gsm8k", {"normalize_reward": True}, "no reward is a reward model"),
         (model, {"normalize_reward": True}, "which `coach rm` stores"),
         (model, {"reward_timeout": 1}, "reward_timeout has no effect"),
+        ("gsm8k", {"reward_retries": 0}, "reward_retries has no effect"),
         (model, SKIP, "on_reward_error has no effect"),
     ):
         with pytest.raises(CoachError, match=message):
             respond(tokenizer, [reward], **scoring)
+
+
+@pytest.mark.parametrize("rule", ["gsm8k", "math"])
+def test_a_response_that_was_cut_off_has_no_answer(tokenizer, rule):
+    rows, texts = [{"prompt": "Eggs?", "answer": 18}], ["She has 18 eggs at first, and then we must", "\\boxed{18}"]
+    rewards = [rule, lambda completion_finished: [10 * one for one in completion_finished]]
+    assert [(one.score, one.level) for one in respond(tokenizer, rewards, rows, texts, finished=False)] == [(0, 3)] * 2
+    assert respond(tokenizer, rewards, rows, texts)[1].score == 11
+
+
+@pytest.mark.parametrize(
+    ("opening", "opens", "closes"),
+    [
+        ("<think>\n", "", "</think>"),
+        ("", "[THINK]", "[/THINK]"),
+        ("", "<|channel>thought\n", "<channel|>"),
+        ("", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+def test_a_thought_is_no_answer_also_if_its_marks_are_special_tokens(opening, opens, closes):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(re.findall(r"<[^>]+>|\[/?THINK\]", opening + opens + closes), special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<eos>{% endfor %}A:" + opening
+    texts = [f"{opens}#### 12", f"{opens}#### 12{closes}It is 15", f"{opens}#### 15{closes}12"]
+    samples = respond(tokenizer, ["gsm8k"], [{"prompt": [{"role": "user", "content": "?"}], "answer": 12}], texts)
+    assert [one.level for one in samples] == [3, 2, 1]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(("failures", "retries", "calls"), [(2, 2, 3), (3, 2, 3), (1, 0, 1)])
+def test_failed_prompts_are_tried_twice_more_after_a_pause(tokenizer, monkeypatch, is_async, failures, retries, calls):
+    pauses, seen, others = [], [], []
+    monkeypatch.setattr(calling, "PAUSES", (2, 8))
+    monkeypatch.setattr(calling, "time", SimpleNamespace(sleep=pauses.append, monotonic=time.monotonic))
+    flaky = failing_on_b(lambda: seen.append(1) or 1 / (len(seen) > failures), is_async)
+    rewards = [flaky, lambda prompts: others.extend(prompts) or [0] * len(prompts)]
+    if failures < calls:
+        samples = respond(tokenizer, rewards, reward_retries=retries)
+        assert [one.score for one in samples] == [1] * 6
+        assert summarise(samples)["retried_rewards"] == (2 if is_async else 6), "a plain function had failed on all"
+        assert others == list("aabbcc")
+    else:
+        with pytest.raises(CoachError, match="ZeroDivisionError"):
+            respond(tokenizer, rewards, reward_retries=retries)
+    assert (len(seen), [pause for pause in pauses if pause > 1]) == (calls, [2, 8][:retries])
+
+
+def test_a_retry_keeps_the_scores_that_a_prompt_has(tokenizer):
+    answers = iter([[1, OSError()], [OSError(), 2]])
+    assert [one.score for one in respond(tokenizer, [lambda prompts: next(answers)], ROWS[:1])] == [1, 2]
+
+
+def test_no_retry_begins_while_the_earlier_call_still_runs(tokenizer):
+    released, calls, events = threading.Event(), Counter(), []
+
+    def hang(prompts):
+        calls[prompts[0]] += 1
+        return released.wait(60) and [1, 1]
+
+    async def in_a_thread(prompts):
+        return await asyncio.to_thread(hang, prompts)
+
+    assert all(one.failed for one in respond(tokenizer, [in_a_thread], ROWS[:1], reward_timeout=0.1, **SKIP))
+    released.set()
+    assert calls == {"a": 1}
+
+    async def slow():
+        events.append("begin")
+        await asyncio.sleep(0.1)
+        events.append("end")
+        return 1
+
+    async def failing_once():
+        return 1 / (len(events) > 1)
+
+    async def gathered(prompts):
+        return await asyncio.gather(slow(), failing_once())  # which leaves `slow` running when the other raises
+
+    assert [one.score for one in respond(tokenizer, [gathered], ROWS[:1])] == [1, 1]
+    assert events == ["begin", "end"] * 2
+
+
+def test_a_call_that_was_interrupted_is_tried_again(tokenizer):
+    naps = [0, 600]
+    samples = respond(tokenizer, [failing_on_b(lambda: time.sleep(naps.pop()))], reward_timeout=0.3)
+    assert ([one.score for one in samples], naps) == ([1] * 6, [])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("settings", [{}, SKIP])
+def test_a_reward_that_never_returns_ends_the_run(tokenizer, is_async, settings):
+    with pytest.raises(CoachError, match=r"the reward \w+ has completed nothing for 0.3 seconds.*stall_timeout"):
+        respond(tokenizer, [failing_on_b(lambda: time.sleep(600), is_async)], stall_timeout=0.3, **settings)
+    assert [ScoringConfig().stall_seconds(seconds) for seconds in (None, 600, 7200)] == [3600, 3600, 14400]
+
+
+def test_a_reward_that_keeps_completing_calls_has_no_limit(tokenizer):
+    turn = asyncio.Lock()
+
+    async def steady(prompts):
+        async with turn:
+            await asyncio.sleep(0.05)
+        return [1, 1]
+
+    rows = [{"prompt": f"p{number}"} for number in range(30)]
+    assert [one.score for one in respond(tokenizer, [steady], rows, stall_timeout=1)] == [1] * 60
+
+
+def timer_state(_):
+    return signal.getsignal(signal.SIGVTALRM), signal.getitimer(signal.ITIMER_VIRTUAL)
+
+
+def test_a_rewards_processes_have_neither_the_timer_nor_its_handler(tokenizer):
+    def forking(prompts):
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            return [state == (signal.SIG_DFL, (0, 0)) for state in pool.map(timer_state, prompts)]
+
+    assert [one.score for one in respond(tokenizer, [forking])] == [1] * 6

@@ -6,15 +6,16 @@ from typing import Literal
 from coach.config.base import names_of
 from coach.config.data import DataConfig, SupervisedDataConfig
 from coach.config.episodes import EnvironmentConfig, EpisodeConfig
-from coach.config.rewards import RewardConfig
+from coach.config.rewards import RewardConfig, WaitConfig
 from coach.config.sampling import SamplingConfig
+from coach.config.source import SourceConfig
 from coach.config.strategy import Precision
 from coach.config.training import TrainConfig
 from coach.errors import CoachError
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceCommand(SamplingConfig):
+class InferenceCommand(SamplingConfig, SourceConfig):
     """The model."""
 
     pretrain: str
@@ -104,9 +105,10 @@ class EvalCommand(InferenceCommand, EnvironmentConfig, EpisodeConfig, RewardConf
         if not self.env:
             if not self.data:
                 raise CoachError("give rows with --data, or an environment with --env")
-            self._refuse("without env", "env_args", "split", *names_of(EpisodeConfig, beyond=SamplingConfig))
+            self._refuse("without env", "env_args", "split")
+            self._refuse_episode_settings("without env")
         elif self.env == "tools":
             self._refuse("with the environment tools, which plays all of data", "split")
         else:
-            idle = ("data", "columns", "encoding", "prompt_file", *names_of(RewardConfig))
+            idle = ("data", "columns", "encoding", "prompt_file", *names_of(RewardConfig, beyond=WaitConfig))
             self._refuse(f"with the environment {self.env}, which has its own tasks and reward", *idle)

@@ -104,7 +104,8 @@ class SQLEnvironment:
         else:
             gold = _gold_rows(question, self._limits)
             text, self._score = result.text, reward(result.rows, gold, is_ordered(question.gold))
-        return Step(react.observation(text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."))
+        shown = text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
+        return Step(react.observation(shown), errors=[shown] if result.rows is None else [])
 
     def expert(self, task: Task) -> list[str] | None:
         """Look at the gold query's tables unless the schema is shown, run it, and submit. None if it fails."""

@@ -1,0 +1,93 @@
+"""Whose fault a tool's failure is, and what the rules make of an episode's last turn."""
+
+import urllib.error
+from types import SimpleNamespace
+
+import pytest
+
+from coach.environments import Start
+from coach.experience.episodes import _sample
+from coach.experience.statistics import summarise
+from coach.trainers.doubts import Doubts
+from tests.data.helpers import chat_tokenizer
+from tests.environments.scripted import actor_for, play, play_script, writing
+from tests.environments.test_tools import episode_of, hermes, tools_env
+
+
+def raising(error):
+    def add(a: int) -> int:
+        """Adds.
+
+        Args:
+            a: One.
+        """
+        raise error
+
+    return add
+
+
+def wrapped(cause):
+    error = RuntimeError("the client failed")
+    error.__cause__ = cause
+    return error
+
+
+def with_status(status):
+    error = RuntimeError("the service said no")
+    error.response = SimpleNamespace(status_code=status)
+    return error
+
+
+def test_a_tool_that_always_raises_is_shown_and_counted(caplog):
+    call = hermes("add", a=3) + "<|im_end|>"
+    episode, _ = episode_of(chat_tokenizer("chatml"), call, call, tools=raising(KeyError("no such key")))
+    assert (episode.ending, episode.scored, episode.reward) == ("turns", True, 0)
+    assert summarise([_sample(0, episode)])["tool_errors"] == 2
+    Doubts(lambda _: False, False).check(1, [_sample(0, episode)])
+    assert caplog.text.count("the tool add raised KeyError: 'no such key'") == 2
+    assert "max_turns" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("error", "outage"),
+    [
+        (ValueError("bad"), False),
+        (FileNotFoundError("a.txt"), False),
+        (with_status(404), False),
+        (urllib.error.HTTPError("", 400, "bad", None, None), False),
+        (with_status(503), True),
+        (ConnectionRefusedError(), True),
+        (wrapped(TimeoutError()), True),
+    ],
+)
+def test_a_failure_of_the_infrastructure_is_left_out_unless_it_has_a_penalty(error, outage):
+    tokenizer = chat_tokenizer("chatml")
+    tool = raising(error)
+    make, actor = tools_env(tools=tool), actor_for("llama", len(tokenizer), 4096)
+    task, answer = make().tasks("train")[0], {"role": "assistant", "content": "7"}
+    with writing(tokenizer, hermes("add", a=3) + "<|im_end|>", "7<|im_end|>"):
+        for penalty in (None, 2):
+            wanted = [Start(task, 0), Start(task, 0, (answer,))]
+            episode, _ = play(make, wanted, actor, tokenizer, max_new_tokens=99, error_penalty=penalty)
+            metrics = summarise([sample := _sample(0, episode)])
+            assert sample.score == ((penalty and -penalty) if outage else 1)
+            assert (metrics["ending/error"], metrics["tool_errors"]) == (outage, not outage)
+            assert (metrics["left_out"], metrics["reward_failures"]) == (outage and not penalty, 0)
+
+
+@pytest.mark.parametrize(
+    ("style", "turn", "limit", "reward"),
+    [
+        ("chatml", "It is 7<|im_end|>", 99, 1),
+        ("chatml", "7 at first and then we must<|im_end|>", 3, 0),
+        ("chatml", f"I think 7 {hermes('add', a=6)}<|im_end|>", 99, 0),
+        ("r1", "maybe 7<eos>", 99, 0),
+        ("r1", "maybe 8</think>7<eos>", 99, 1),
+    ],
+    ids=["answer", "cut off", "out of turns", "thought that the template opened", "closed"],
+)
+def test_a_rule_grades_only_a_finished_last_turn(style, turn, limit, reward):
+    tokenizer = chat_tokenizer(style)
+    make = tools_env(tokenizer, reward="gsm8k")
+    episode, _ = play_script(make, tokenizer, turn, task=make().tasks("train")[0], max_turns=1, max_new_tokens=limit)
+    assert (episode.reward, episode.cut_turns) == (reward, (1,) if limit == 3 else ())
