@@ -7,6 +7,7 @@ from statistics import NormalDist, fmean, stdev
 from typing import Any, get_args
 
 from coach.config.episodes import EpisodeConfig
+from coach.config.sampling import MAX_SAMPLES
 from coach.environments.base import EnvironmentFactory, Task
 from coach.environments.records import Ending, Episode, Start
 from coach.environments.runner import EpisodeRunner
@@ -16,7 +17,7 @@ from coach.rewards.base import INCIDENTS
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 
-_SLICE_EPISODES = 4096
+_SLICE_TASKS = 1024
 
 
 def evaluate_episodes(
@@ -65,7 +66,7 @@ def standard_error(values: Sequence[float]) -> float | None:
 
 def _played(runner: EpisodeRunner, tasks: Sequence[Task], size: int, seed: int) -> Iterator[list[Episode]]:
     """`size` episodes of each task. Their messages and tokens are dropped, so that a large split fits in memory."""
-    count = max(1, _SLICE_EPISODES // max(size, 4))
+    count = min(_SLICE_TASKS, MAX_SAMPLES // size)
     for first in range(0, len(tasks), count):
         starts = [
             Start(task, derive_key(seed, "evaluation", draw, number))

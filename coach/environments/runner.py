@@ -121,7 +121,7 @@ class EpisodeRunner:
             broken = len({one.task for one in failed if one.error}) > 1
             if len(failed) == len(episodes) and (broken or not self._has_played):
                 raise CoachError(f"every episode failed ({len(failed):,} in all). {first}")
-            left_out = "" if all(one.scored for one in failed) else " and are left out"
+            left_out = f" ({count} left out)" if (count := sum(not one.scored for one in failed)) else ""
             self._world.warn(f"{len(failed)} of {len(episodes)} episodes failed{left_out}. {first}")
         if errors := [(one.task, error) for one in episodes for error in one.tool_errors]:
             self._batches_with_tool_errors += 1

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from coach.config.rewards import ScoringConfig
-from coach.config.sampling import SamplingConfig
+from coach.config.sampling import MAX_SAMPLES, SamplingConfig
 from coach.data import Prompt, load_prompts
 from coach.experience.records import Sample
 from coach.experience.responder import Responder
@@ -12,7 +12,7 @@ from coach.rewards import Reward
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 
-_SLICE_SAMPLES = 4096
+_SLICE_PROMPTS = 256
 
 
 def generate(
@@ -52,7 +52,7 @@ def responses(
         limit=limit,
         scoring=scoring,
     )
-    count = max(1, _SLICE_SAMPLES // max(size, 16))
+    count = min(_SLICE_PROMPTS, MAX_SAMPLES // size)
     for start in range(0, len(prompts), count):
         samples = responder.respond(prompts[start : start + count], "evaluation", first_draw + start)
         yield from (samples[first : first + size] for first in range(0, len(samples), size))

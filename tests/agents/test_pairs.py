@@ -1,10 +1,11 @@
 """Step rewards and pairs on the lock, against numbers worked out by hand."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from coach.agents import IPRConfig, playing
+from coach.agents import IPRConfig, playing, results
 from coach.agents.experts import Demonstration
 from coach.agents.pairs import make_pairs, sides_to_score
 from coach.agents.records import Branch, Trajectory, from_turns, state_of
@@ -163,3 +164,25 @@ def test_a_failure_or_no_turn_gives_no_pair(ending, length):
     branch = branches()[0]
     agent = Trajectory(0, branch.agent.messages[:length], 3, 0.0, ending)
     assert found([Branch(branch.expert, 0, agent)]) == ({}, [])
+
+
+def test_episodes_that_are_left_out_count_in_no_reward():
+    def failed(trajectory):
+        return replace(trajectory, reward=9, ending="error", scored=False)
+
+    def play(starts):  # the first rollout from each state fails, and all of task 7
+        played = Scripted(ROLLOUTS, True)(starts)
+        return [failed(one) if one.task == 7 or not at % 4 else one for at, one in enumerate(played)]
+
+    config, explored = IPRConfig(pretrain="none"), branches()
+    sides = sides_to_score(explored, config)
+    rows, whole = (playing.score_steps(one, sides, {}, 4, seed=0) for one in (play, Scripted(ROLLOUTS, True)))
+    expected = [pytest.approx(sum(row["outcomes"][1:]) / 3) if row["id"] == 0 else None for row in whole]
+    assert [row["step_reward"] for row in rows] == expected
+    values = {state_of(row["id"], from_turns(row["actions"])): row["step_reward"] for row in rows}
+    assert not [pair for pair in make_pairs(explored, values, config) if (pair["id"], pair["step"]) == (7, 1)]
+    good = explored[0].expert
+    played = [good, Trajectory.from_row(failed(good).row())]
+    measured = results.measures("test", played)
+    assert (measured["test_reward"], measured["test_left_out"]) == (0.75, 1)
+    assert results.gain(played, [replace(good, reward=0.5)] * 2)["test_gain"] == 0.25

@@ -6,6 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from coach import CoachError
+from coach.config.grpo import GRPOConfig
+from coach.config.sampling import SamplingConfig
 from coach.models import Actor
 from coach.trainers import evaluate_loss, generate
 from coach.trainers.intervals import pooled_mean, proportion
@@ -91,7 +94,7 @@ class Letters:
 
     seen: list[str]
 
-    def __init__(self, name, device):
+    def __init__(self, name, device, trust_remote_code):
         Letters.seen = []
 
     def encode(self, texts):
@@ -140,3 +143,24 @@ def test_similarity_says_what_to_install(gpt2_folder, tmp_path, monkeypatch):
 )
 def test_flags_that_would_do_nothing_are_refused(given, message, gpt2_folder, tmp_path):
     refused(message, "eval", pretrain=gpt2_folder, data=jsonl(tmp_path / "a.jsonl", ROWS), **given)
+
+
+def test_responses_have_1024_tokens_by_default_and_a_cut_is_told(tmp_path, capsys, monkeypatch):
+    assert [SamplingConfig().room_after(100, limit) for limit in (None, 4096, 512)] == [1024, 1024, 412]
+    monkeypatch.setattr("coach.sampling.batch.Stops.__call__", lambda *_: False)
+    model = tiny_folder(tmp_path / "model", max_position_embeddings=200)
+    coach("eval", pretrain=model, data=jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": 1}]), reward="gsm8k")
+    shown = capsys.readouterr()
+    assert [json.loads(shown.out)[name] for name in ("response_length", "truncated_share", "reward")] == [199, 1, 0]
+    assert "100.0% of the responses were cut off" in shown.err
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["num_samples", "eval_samples", "mini_batch_size", "ppo_epochs", "max_turns", "env_threads", "reward_retries"],
+)
+def test_a_count_of_a_billion_is_refused(name):
+    with pytest.raises(CoachError, match=f"{name} must be between"):
+        GRPOConfig(**{name: 10**9})
+    with pytest.raises(CoachError, match="a step has at most 1,048,576 responses"):
+        GRPOConfig(batch_size=2**15, num_samples=2**15)

@@ -1,5 +1,8 @@
-"""Whose fault a tool's failure is, and what the rules make of an episode's last turn."""
+"""Whose fault a tool's failure is, what the rules make of an episode's last turn, and a step that hangs."""
 
+import signal
+import subprocess
+import sys
 import urllib.error
 from types import SimpleNamespace
 
@@ -91,3 +94,24 @@ def test_a_rule_grades_only_a_finished_last_turn(style, turn, limit, reward):
     make = tools_env(tokenizer, reward="gsm8k")
     episode, _ = play_script(make, tokenizer, turn, task=make().tasks("train")[0], max_turns=1, max_new_tokens=limit)
     assert (episode.reward, episode.cut_turns) == (reward, (1,) if limit == 3 else ())
+
+
+HOLDS_THE_LOCK = """
+import re
+from coach import watchdog
+from coach.environments import EpisodeConfig
+from coach.environments.pool import EnvironmentPool, State
+from types import SimpleNamespace
+
+watchdog.REMINDER_SECONDS = 0.5
+env = SimpleNamespace(tasks=print, reset=print, close=print, step=lambda _: re.match("(a+)+b", "a" * 99))
+pool, state = EnvironmentPool(lambda: env, EpisodeConfig(stall_timeout=0.5)), State(env)
+pool.stepped(pool.step(state, {}), state)
+"""
+
+
+def test_a_step_that_holds_the_interpreters_lock_is_named_and_ends_the_process():
+    done = subprocess.run([sys.executable, "-c", HOLDS_THE_LOCK], capture_output=True, text=True, timeout=120)
+    assert done.returncode == -signal.SIGKILL
+    assert "still waiting for the environment's step" in done.stderr
+    assert "coach: error: the environment's step completed nothing" in done.stderr

@@ -108,6 +108,14 @@ def test_episodes_that_fail_are_counted_and_the_others_are_learned_from(kind):
     assert step["grad_norm"] > 0
 
 
+@pytest.mark.parametrize("kind", ["grpo", "ppo"])
+def test_without_an_error_penalty_episodes_that_fail_are_left_out(kind):
+    _, recorder = in_lengths(kind, FORGETTING, env=Faulty, batch_size=4, max_steps=1)
+    (step,) = recorder.steps
+    assert (step["ending/error"], step["left_out"], step["reward_failures"]) == (0.5, 2 if kind == "ppo" else 6, 0)
+    assert {rollout.sample.episode.task for rollout in recorder.experiences[0].rollouts} == {3}
+
+
 def test_a_score_that_fails_is_counted_and_one_that_never_applies_is_an_error():
     class Judged(Lengths):
         def score(self, episodes):

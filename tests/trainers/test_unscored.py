@@ -6,7 +6,7 @@ from coach import CoachError
 from coach.models import Actor, RewardModel, load_tokenizer
 from coach.rewards import load_reward
 from coach.rewards.base import Verdict
-from coach.rewards.maths import GSM8K
+from coach.rewards.gsm8k import GSM8K
 from coach.strategies import NaiveStrategy
 from tests import toy
 from tests.tiny import tiny_model, tiny_tokenizer
