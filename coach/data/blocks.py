@@ -36,9 +36,8 @@ class Blocks:
     def add_content(self, content: Any, *, from_tool: bool = False) -> None:
         """Add a text, a block or a list of blocks. Any other object, and a tool's list of anything else, is data."""
         if isinstance(content, Mapping):
-            if _has_media_type(content):
-                fields_of(content, self.what)
-            if not from_tool and kind_of(content) and not content.keys().isdisjoint(_PAYLOADS):
+            is_block = not from_tool and kind_of(content) and not content.keys().isdisjoint(_PAYLOADS)
+            if is_block or _has_media_type(content):
                 self._add_block(content)
             else:
                 self.text.append((json.dumps(content, ensure_ascii=False, default=str), 1.0))

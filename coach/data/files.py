@@ -26,7 +26,7 @@ FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 
 MAX_EXPANSION = 500
 MAX_BLANK_ROWS = 2**20
-"""In a row. It is as many rows as a spreadsheet has."""
+"""One after another. It is as many rows as a spreadsheet has."""
 
 _ANY_ARCHIVE_MAY_HOLD = 2**24
 _SAMPLED = 2**18

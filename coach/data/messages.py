@@ -6,7 +6,6 @@ from typing import Any
 
 from coach.data.blocks import Blocks, fields_of, kind_of, pop_first
 from coach.data.cells import brief, fold, is_blank, to_list, to_text
-from coach.data.cells import refuse_media as refuse_media
 from coach.data.marks import Piece, combined, detailed, pop_marks
 from coach.data.records import MAX_MESSAGES, Content, Message, Span
 from coach.errors import CoachError

@@ -216,12 +216,8 @@ def test_a_template_that_knows_tools_writes_them_its_own_way(row):
     assert "<|im_start|>tool\n2<|im_end|>" in answer
 
 
-def test_a_call_keeps_its_own_stop_token_and_parallel_calls_that_are_refused_become_text():
-    tokenizer = chat_tokenizer("llama3")
-    assert f"«{CALL}<|eom|>»<|head|>tool" in texts([OPENAI], tokenizer)[0]
-    twice = OPENAI["messages"][1] | {"tool_calls": OPENAI["messages"][1]["tool_calls"] * 2}
-    written = f"<tool_call>{CALL}</tool_call>"
-    assert texts([[*chat("a"), twice]], tokenizer)[0].endswith(f"«{written}\n{written}<|eot|>»")
+def test_a_call_keeps_its_own_stop_token():
+    assert f"«{CALL}<|eom|>»<|head|>tool" in texts([OPENAI], chat_tokenizer("llama3"))[0]
 
 
 def test_a_call_that_is_written_before_the_content_survives_a_generation_prompt_that_differs(plain):

@@ -3,6 +3,7 @@
 import csv
 import json
 import pickle
+import re
 from pathlib import Path
 
 import datasets
@@ -15,7 +16,7 @@ from coach.data.inputs import inputs_of
 from coach.data.layouts import Layouts
 from coach.data.messages import to_messages
 from coach.data.records import Dropped, Example, Record, Span
-from tests.data.helpers import chat, jsonl
+from tests.data.helpers import chat, chat_tokenizer, groups, jsonl, shown, texts
 
 ASKED = chat("a")
 TIDE = {"name": "tide", "description": "Time of high tide.", "parameters": {"type": "object"}}
@@ -375,6 +376,25 @@ def test_the_layouts_read_the_same_however_they_are_saved(tmp_path, name):
         records = inputs_of(data, "data")[0].records(DataConfig(), layouts.is_column)
         found = (layouts.read(record.value) for record in records)
         assert [(one.layout, one.example, one.unread, one.rejected) for one in found] == expected, data
+
+
+def test_what_the_marks_exclude_is_not_trained_on(plain):
+    *turns, blocks = texts(cases("turn-flags"), plain)
+    assert set(turns) == {
+        "User: What are two and two?\n\nAssistant: Five.<eos>\n\nUser: Try again.\n\nAssistant:« Four.<eos>»"
+    }
+    assert blocks.endswith("Five.« No, four.<eos>»")
+    kept = groups(cases("kto-label"), plain)
+    assert [shown(plain, group) for group in kept] == ["Two and two make« four.<eos>»"]
+    assert kept.report.dropped == {"marked as not to be trained on": 1}
+
+
+def test_a_long_pair_keeps_its_bos_and_both_sides():
+    row = {"prompt": "the film was good and " * 9 + "the story was", "chosen": " good", "rejected": " bad"}
+    tokenizer = chat_tokenizer("llama3")
+    (pair,) = groups([row], tokenizer, pairs=True, max_length=12)
+    assert len(pair.prefix) + max(len(side.ids) for side in pair.continuations) == 12
+    assert re.fullmatch(r"<bos>.*the story was« good<eos>»\|« bad<eos>»", shown(tokenizer, pair))
 
 
 def test_records_reach_another_process_as_they_are(tmp_path):
