@@ -48,7 +48,7 @@ def play_experts(
 
 def _play(pool: EnvironmentPool, given: dict[int, Demonstration]) -> dict[int, Trajectory]:
     """Play all of `given` side by side. The limit of turns is for the agent, and does not stop an expert."""
-    turns = {number: one.messages or _asked(pool.spare(), one.task) for number, one in given.items()}
+    turns = {number: one.messages or _asked(pool, one.task) for number, one in given.items()}
     resets = {number: pool.restore([Start(given[number].task, 0)]) for number in given if turns[number]}
     states = {number: pool.restored(call, 1)[0] for number, call in resets.items()}
     starts = {number: len(state.messages) for number, state in states.items()}
@@ -65,9 +65,10 @@ def _play(pool: EnvironmentPool, given: dict[int, Demonstration]) -> dict[int, T
     return {number: _trajectory(given[number].task, state, starts[number]) for number, state in states.items()}
 
 
-def _asked(env: Any, task: Task) -> list[Message]:
+def _asked(pool: EnvironmentPool, task: Task) -> list[Message]:
+    env: Any = pool.spare()
     with users_code(f"the environment's expert failed in task {task!r}"):
-        texts = env.expert(task) or []
+        texts = pool.watched("expert", lambda: env.expert(task)) or []
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
         raise CoachError(f"the environment's expert must give a list of texts, or None; in task {task!r} it did not")
     return [{"role": "assistant", "content": text} for text in texts]
