@@ -140,6 +140,7 @@ class Playing:
             scored=ending != "error" or config.error_penalty is not None,
             tool_errors=play.tool_errors,
             cut_turns=play.cut_turns,
+            notes=frozenset(play.transcript.notes),
         )
         del self._open[play.row]
         self._batch.drop(play.row)

@@ -1,6 +1,6 @@
 """What the episode runner takes and gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from coach.data import Group
@@ -49,3 +49,5 @@ class Episode:
     """The numbers of the turns that ran into their limit of tokens, from 1."""
     incidents: tuple[str, ...] = ()
     """The metrics that count what happened as it was scored."""
+    notes: frozenset[str] = field(default=frozenset(), compare=False)
+    """Where coach's own syntax made up for the chat template."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 from coach.config.episodes import EpisodeConfig
 from coach.data import Encoder
@@ -24,6 +25,9 @@ from coach.strategies.base import world_and_seed
 
 _LOOKAHEAD = 128
 """The cache keeps room for so many more tokens of each episode. Most turns are far shorter than their limit."""
+
+_told = WeakKeyDictionary[Any, set[str]]()
+"""The notes on each tokenizer's template that were shown. A run has several runners."""
 
 
 class EpisodeRunner:
@@ -131,4 +135,8 @@ class EpisodeRunner:
                     f"{len(errors)} actions in {len(episodes)} episodes raised an error, which the agent was shown. "
                     f"The first is in task {task!r}: {error}"
                 )
+        told = _told.setdefault(self._encoder.tokenizer, set())
+        notes = {note for one in episodes for note in one.notes} - told
+        self._world.warn(*(f"In episodes: {note}" for note in sorted(notes)))
+        told |= notes
         self._has_played = True

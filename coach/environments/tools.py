@@ -11,16 +11,17 @@ from coach.config.rewards import RewardConfig
 from coach.data import Prompt, Rows, load_prompts
 from coach.data.messages import to_messages
 from coach.environments.base import EnvironmentFactory, Message, Step, Task
-from coach.environments.calls import calls_start
 from coach.environments.records import Episode
 from coach.environments.toolbox import Toolbox, Tools
 from coach.errors import CoachError
-from coach.rewards.base import Turn, Verdict
+from coach.rewards.base import Reward, Turn, Verdict
 from coach.rewards.coverage import check_rows
 from coach.rewards.loading import load_rewards, rules_for
 from coach.rewards.panel import Answers, Panel, decoded_turns
+from coach.rewards.replies import last_message
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
+from coach.strategies.world import World
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,9 @@ def load_tools(
     # The runner applies these two, also to rows of plain text, for which loading would refuse them.
     reading = replace(config, system_prompt=None, chat_template_kwargs={})
     train, held_out = load_prompts(data, eval_data, tokenizer, reading, seed=seed)
+    for name, rows in (("data", train), ("eval_data", held_out)):
+        if rows:
+            _check_tasks(name, rows, world)
     if not (specs := reward or rules_for([*train, *(held_out or ())])):
         raise CoachError(
             "the environment tools needs a reward: a model, file.py:function, or the rule kk, gsm8k or math"
@@ -53,6 +57,21 @@ def load_tools(
     world.warn(*check_rows(rewards, {"data": train, "eval_data": held_out}, config))
     splits = {"train": train} | ({"validation": held_out} if held_out else {})
     return partial(ToolEnvironment, toolbox, splits, panel, tokenizer)
+
+
+def rewards_of(make_env: EnvironmentFactory) -> list[Reward]:
+    """The rewards behind what `load_tools` gave. Any other environment has none."""
+    return make_env.args[2].rewards if isinstance(make_env, partial) and make_env.func is ToolEnvironment else []
+
+
+def _check_tasks(name: str, rows: Rows[Prompt], world: World) -> None:
+    """A run names only its tasks, so what became of the rows is said here."""
+    if any(last_message(prompt.content).get("role") == "assistant" for prompt in rows):
+        raise CoachError(
+            f"a prompt of {name} ends in the start of a reply, which an episode cannot continue: remove it"
+        )
+    if rows.report.remarks or rows.report.dropped:
+        world.warn(f"{name}: {rows.report}")
 
 
 class ToolEnvironment:
@@ -73,8 +92,10 @@ class ToolEnvironment:
     def step(self, message: Message) -> Step:
         if calls := message.get("tool_calls"):
             return self._toolbox.answer(calls)
-        if message.get("invalid_tool_call") or calls_start(message["content"]) is not None:
-            problem = "Error: the tool call does not parse. It needs a name, and its arguments as a JSON object."
+        if message.get("invalid_tool_call"):
+            problem = (
+                "Error: the tool call does not parse. Write it in the form that was shown, with a name and arguments."
+            )
             return Step([{"role": "user", "content": problem}], invalid=True)
         return Step(done=True)
 

@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from coach.config.episodes import EpisodeConfig
 from coach.data import Continuation, Group, Prompt, Rows
 from coach.data.report import Report
-from coach.data.rows import Part, digest
+from coach.data.rows import digest
 from coach.environments.base import EnvironmentFactory, Task
 from coach.environments.records import Episode, Start
 from coach.environments.runner import EpisodeRunner
@@ -51,9 +49,7 @@ def task_rows(tasks: Sequence[Task]) -> Rows[Prompt]:
     """`tasks` as the prompts of a run."""
     count = len(tasks)
     report = Report(read=count, kept=count, conversations=count, layouts=Counter(tasks=count))
-    digests = np.array([digest(json.dumps(task).encode()) for task in tasks], dtype=np.uint64)
-    part = Part([Prompt((), task) for task in tasks], digests, np.arange(count), report)
-    return Rows([part], np.arange(count), report)
+    return Rows.of([Prompt((), task) for task in tasks], [digest(json.dumps(task).encode()) for task in tasks], report)
 
 
 def _sample(draw: int, episode: Episode) -> Sample:

@@ -36,7 +36,7 @@ from coach.strategies.reference import Reference
 
 
 class ExperienceMaker:
-    """`reward_model` is any reward, or a list of them. `initial_model=None` is the actor before its adapter trained.
+    """`reward_model` is any reward, or a list of them. `initial_model=None` is the actor as `fit` finds it.
 
     With `critic=None`, advantages compare a prompt's responses. With `env`, prompts are tasks, and it gives the reward.
     """

@@ -39,7 +39,7 @@ class Responder:
         scoring: ScoringConfig | None = None,
     ) -> None:
         self._tokenizer = tokenizer if hasattr(tokenizer, "decode") else None
-        encoder = None if self._tokenizer is None else Encoder(tokenizer, config)
+        self._encoder = encoder = None if self._tokenizer is None else Encoder(tokenizer, config)
         self.sampler: Sampler = ActorSampler(actor, config, world, encoder.stop_ids if encoder else (), tokenizer)
         self._panel = Panel(
             rewards,
@@ -97,7 +97,9 @@ class Responder:
     def _answers(self, samples: list[Sample]) -> Answers:
         prompt, ids = samples[0].prompt, [list(sample.response.ids) for sample in samples]
         turns = decoded_turns(self._tokenizer, prompt.ids, ids) if self._panel.has_rule and self._tokenizer else ()
-        return Answers(prompt, list(map(_completion, samples)), ids, [sample.finished for sample in samples], turns)
+        return Answers(
+            prompt, list(map(self._completion, samples)), ids, [sample.finished for sample in samples], turns
+        )
 
     def _room(self, prompt: Prompt) -> int:
         if max(prompt.ids) >= self._vocab:
@@ -116,10 +118,13 @@ class Responder:
         )
         return both[len(before) :] if both.startswith(before) else alone
 
-
-def _completion(sample: Sample) -> Any:
-    """The response in the form of its prompt: text, a message, or ids where nothing can decode them."""
-    if sample.text is None:
-        return list(sample.response.ids)
-    chat = not isinstance(sample.prompt.content, str) and isinstance(sample.prompt.content[0], dict)
-    return [{"role": "assistant", "content": sample.text}] if chat else sample.text
+    def _completion(self, sample: Sample) -> Any:
+        """The response in the form of its prompt: text, a message, or ids where nothing can decode them."""
+        if sample.text is None or self._encoder is None:
+            return list(sample.response.ids)
+        if isinstance(sample.prompt.content, str) or not isinstance(sample.prompt.content[0], dict):
+            return sample.text
+        # Where the template sets reasoning or a channel's name apart from the answer, so does the message.
+        message = self._encoder.message(sample.prompt.ids, sample.response.ids)
+        apart = "reasoning_content" in message or len(message["content"].strip()) < len(sample.text.strip())
+        return [message if apart else {"role": "assistant", "content": sample.text}]

@@ -67,6 +67,7 @@ class Panel:
         self._statistics = {name: model.statistics() for name, model in models.items() if config.normalize_reward}
         self._caller = Caller({name: reward for name, reward in named.items() if name not in models}, config)
         self._world, self._budget = world, micro_batch_tokens
+        self.rewards = list(rewards)
         self.has_rule = any(isinstance(reward, Rule) for reward in rewards)
         """Whether any reward reads the `turns` of answers."""
 

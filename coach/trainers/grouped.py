@@ -21,7 +21,7 @@ C = TypeVar("C", bound=GroupConfig)
 class GroupTrainer(OnlineTrainer[C]):
     """`reward` is any reward or a list of them; in its place `env` builds an environment to play episodes in.
 
-    `reference=None` is the actor before its adapter trained. The further keywords are fields of the config.
+    `reference=None` is the actor as `fit` finds it. The further keywords are fields of the config.
     """
 
     _defaults: C

@@ -19,7 +19,7 @@ from coach.trainers.own_loss import load_policy_loss, per_response
 
 
 class GRPOTrainer(GroupTrainer[GRPOConfig]):
-    """Trains an `Actor` against `reward`, or in `env`. `reference=None` is the actor before its adapter trained.
+    """Trains an `Actor` against `reward`, or in `env`. `reference=None` is the actor as `fit` finds it.
 
     The further keywords are fields of `GRPOConfig`. Here `advantage` and `policy_loss` may also be functions.
     """

@@ -19,7 +19,7 @@ from coach.trainers.objective import Objective, Term, take, trained_tokens
 
 
 class TRPATrainer(GroupTrainer[TRPAConfig]):
-    """Trains an `Actor` against `reward`, or in `env`. `reference=None` is the actor before its adapter trained.
+    """Trains an `Actor` against `reward`, or in `env`. `reference=None` is the actor as `fit` finds it.
 
     The further keywords are fields of `TRPAConfig`.
     """

@@ -71,7 +71,7 @@ def test_eval_with_tools_pays_for_the_answer_and_not_for_a_result(measure, produ
 def test_grpo_with_tools_logs_its_episodes(model, products, tokenizer, tmp_path):
     flags = TOOLS | {"data": jsonl(tmp_path / "a.jsonl", products[:4]), "eval_ratio": 0.25, "kl_coef": 0}
     with writing(tokenizer, "<tool_call><eos>", "0<eos>"):
-        sizes = {"max_steps": 1, "batch_size": 1, "num_samples": 2}
+        sizes = {"max_steps": 1, "batch_size": 1, "num_samples": 2, "entropy_coef": 0.01, "stall_timeout": 600}
         coach("grpo", pretrain=model, output=tmp_path / "run", invalid_penalty=0.5, **sizes, **flags)
     (step,) = toy.logged(tmp_path / "run")
     assert [step[name] for name in ("reward", "eval_reward", "turns", "invalid_actions")] == [-0.5, -0.5, 2, 1]

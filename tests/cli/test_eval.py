@@ -94,7 +94,7 @@ class Letters:
 
     seen: list[str]
 
-    def __init__(self, name, device, trust_remote_code):
+    def __init__(self, name, device, trust_remote_code=False):
         Letters.seen = []
 
     def encode(self, texts):

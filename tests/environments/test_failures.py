@@ -4,10 +4,12 @@ import signal
 import subprocess
 import sys
 import urllib.error
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
 
+from coach import CoachError
 from coach.environments import Start
 from coach.experience.episodes import _sample
 from coach.experience.statistics import summarise
@@ -115,3 +117,14 @@ def test_a_step_that_holds_the_interpreters_lock_is_named_and_ends_the_process()
     assert done.returncode == -signal.SIGKILL
     assert "still waiting for the environment's step" in done.stderr
     assert "coach: error: the environment's step completed nothing" in done.stderr
+
+
+def test_what_the_rows_and_the_template_lack_is_said(caplog):
+    tokenizer = deepcopy(chat_tokenizer("chatml"))
+    for _ in range(2):
+        episode_of(tokenizer, "7<|im_end|>", data=[{"prompt": "3 and 4?", "hint": "add"}])
+    assert caplog.text.count("In episodes: ") == 1
+    assert "For rewards only: hint (1 row)" in caplog.text
+    begun = [{"role": "user", "content": "3 and 4?"}, {"role": "assistant", "content": "It is"}]
+    with pytest.raises(CoachError, match="ends in the start of a reply"):
+        tools_env(data=[{"prompt": begun}])

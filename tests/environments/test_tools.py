@@ -112,7 +112,7 @@ def test_calls_are_read_in_the_usual_forms(text, content, calls):
 )
 def test_a_turn_without_a_call_is_the_answer_and_a_broken_call_is_invalid(text, invalid):
     assert calls_in(text) == (text, [])
-    step = tools_env()().step(with_calls(text))
+    step = tools_env()().step(with_calls(text) | {"invalid_tool_call": invalid})
     assert (step.invalid, step.done, len(step.messages)) == (invalid, not invalid, invalid)
 
 

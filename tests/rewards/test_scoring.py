@@ -347,3 +347,17 @@ def test_a_rewards_processes_have_neither_the_timer_nor_its_handler(tokenizer):
             return [state == (signal.SIG_DFL, (0, 0)) for state in pool.map(timer_state, prompts)]
 
     assert [one.score for one in respond(tokenizer, [forking])] == [1] * 6
+
+
+def test_a_function_gets_reasoning_in_the_templates_syntax_apart():
+    tokenizer, seen = tiny_tokenizer(), []
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    thought = "{% if m.reasoning_content %}[THINK]{{ m.reasoning_content }}[/THINK]{% endif %}"
+    turn = "{{ m.role }}:" + thought + "{{ m.content }}<eos>"
+    tokenizer.chat_template = (
+        "{% for m in messages %}" + turn + "{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    )
+    rewards = [lambda completions: seen.extend(completions) or [0, 0], "gsm8k"]
+    rows = [{"prompt": [{"role": "user", "content": "?"}], "answer": 12}]
+    assert [one.score for one in respond(tokenizer, rewards, rows, ["[THINK]15[/THINK]12", "[THINK]12"])] == [1, 0]
+    assert [(one["reasoning_content"], one["content"]) for (one,) in seen] == [("15", "12"), ("12", "")]

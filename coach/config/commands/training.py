@@ -13,7 +13,7 @@ from coach.config.model import ModelConfig, check_quantized_strategy
 from coach.config.offline import DPOConfig, RewardModelConfig, SFTConfig
 from coach.config.online import OnlineConfig
 from coach.config.ppo import PPOConfig
-from coach.config.rewards import RewardConfig
+from coach.config.rewards import RewardConfig, WaitConfig
 from coach.config.strategy import DryRunConfig, OptimizerConfig, StrategyConfig
 from coach.config.training import TrainConfig
 from coach.errors import CoachError
@@ -86,7 +86,14 @@ class OnlineCommand(TrainCommand, RewardConfig, EnvironmentConfig, OnlineConfig)
         if not self.env:
             self._refuse("without env", "env_args")
         elif self.env != "tools":
-            idle = ("data", "eval_data", "eval_ratio", "max_rows", "columns", *names_of(RewardConfig))
+            idle = (
+                "data",
+                "eval_data",
+                "eval_ratio",
+                "max_rows",
+                "columns",
+                *names_of(RewardConfig, beyond=WaitConfig),
+            )
             self._refuse(f"with the environment {self.env}, which has its own tasks and reward", *idle)
         self.check_use(env=bool(self.env), evaluates=bool(self.env or self.eval_data or self.eval_ratio))
         if not self.needs_reference:
