@@ -30,7 +30,7 @@ setup(
         "loralib>=0.1.2",
         "numpy>=1.26",
         "plotly>=6",
-        "pyarrow>=15",
+        "pyarrow>=21",
         "pyyaml>=6",
         "rapidfuzz>=3",
         "safetensors>=0.5",

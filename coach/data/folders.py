@@ -27,8 +27,7 @@ def files_in(folder: Path, split: str | None) -> list[Path]:
     files = [path for path in files if path.name.removesuffix(".gz").endswith("_steps.json")] or files
     if not any(map(format_of, files)):
         raise CoachError(f"{folder}: the folder has no data files ({', '.join(FORMATS)})")
-    names = {path: _WORD_START.sub("_", str(path.relative_to(folder))).lower() for path in files}
-    splits = {path: _split_of(name) for path, name in names.items()}
+    splits = {path: _split_of(str(path.relative_to(folder))) for path in files}
     if split:
         files = _of_split(folder, split, splits)
     else:
@@ -40,6 +39,17 @@ def files_in(folder: Path, split: str | None) -> list[Path]:
             f"one of {', '.join(FORMATS)}, move it out of the folder, or name the files to read instead of the folder"
         )
     return files
+
+
+def refuse_pooled(files: list[Path]) -> None:
+    """Refuse held-out files among others of their folder, as a shell's `data/*.jsonl` gives them."""
+    held = [path for path in files if _is_held_out(_split_of(path.name))]
+    others = {path.parent for path in files if path not in held}
+    if pooled := next((path for path in held if path.parent in others), None):
+        raise CoachError(
+            f"{pooled} is held out, by its name, and data has it among other files of its folder: give it as "
+            f"eval_data instead. To train on it all the same, name it as {pooled}:1"
+        )
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
@@ -59,6 +69,7 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 def _split_of(name: str) -> str | None:
     """A file or folder that has no other name comes first, as in `train/unit_tests.jsonl`, and then the last word."""
+    name = _WORD_START.sub("_", name).lower()
     whole = [part for part in (part.partition(".")[0] for part in Path(name).parts) if _SPLIT.fullmatch(part)]
     return next(reversed(whole or [match[0] for match in _SPLIT.finditer(name)]), None)
 

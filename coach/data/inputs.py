@@ -10,7 +10,8 @@ from typing import Any
 
 from coach.config.data import DataConfig
 from coach.data.cache import file_digest
-from coach.data.files import read_dataset, read_file
+from coach.data.files import format_of, read_dataset, read_file
+from coach.data.folders import refuse_pooled
 from coach.data.records import Record, place
 from coach.data.specs import Source, Sources, sources
 from coach.errors import CoachError
@@ -49,6 +50,8 @@ def inputs_of(data: Any, name: str) -> list[Input]:
     elif isinstance(data, list | tuple) and data and all(isinstance(item, os.PathLike | Source) for item in data):
         data = sources(*data)
     if isinstance(data, Sources):
+        if name == "data":
+            refuse_pooled([Path(one.name) for one in data.items if one.spec == one.name and format_of(Path(one.name))])
         return [_located(source, name == "eval_data") for source in data.items if source.proportion]
     if isinstance(data, Mapping):
         raise CoachError(f"{name} is a mapping of {', '.join(map(str, data))}: pass one split, or a list of rows")

@@ -265,6 +265,19 @@ def test_tokenised_rows_are_trained_on_as_their_labels_say(plain):
         groups([{"input_ids": [5, 9999]}], plain)
 
 
+def test_the_prompt_of_a_tokenised_row_has_no_answer(plain):
+    marks = [{"labels": [-100, -100, 7, 8]}, {"completion_mask": [0, 0, 1, 1]}, {"labels": [0, 1]}]
+    rows = prompts([{"input_ids": [5, 6, 7, 8]} | one for one in marks], plain)
+    assert [row.ids for row in rows] == [(5, 6), (5, 6), (5, 6, 7, 8)]
+
+
+def test_a_test_file_that_a_shells_pattern_took_along_is_refused(plain, tmp_path):
+    chats, test = numbered(tmp_path, "chats", 1), numbered(tmp_path, "test", 1)
+    with pytest.raises(CoachError, match=r"test\.txt is held out, by its name.* name it as \S+test\.txt:1"):
+        prompts(sources(chats, test), plain)
+    assert contents(prompts(sources(chats, f"{test}:1"), plain)) == ["chats0", "test0"]
+
+
 def test_evaluation_data_and_a_ratio_exclude_each_other(plain):
     assert load_prompts(["a"], None, plain, DataConfig(), seed=0)[1] is None
     with pytest.raises(CoachError, match="both given"):
