@@ -13,6 +13,7 @@ from coach.data import Group, Rows
 from coach.data.batching import MicroBatch
 from coach.trainers import DPOTrainer, SFTTrainer
 from coach.trainers.objective import Objective, Term
+from coach.trainers.pairs import side_lengths
 from coach.trainers.records import Evaluation
 
 
@@ -46,18 +47,12 @@ class BestSFTTrainer(SFTTrainer):
 class PooledTrainer(DPOTrainer):
     """The loss of IPR's code: DPO and the SFT term on all pairs alike."""
 
-    _pairs = False  # a side may be several continuations
-
     def fit(self, data: PairRows, eval_data: None = None, resume_from: str | Path | None = None) -> None:
         """Train on what `pair_rows` gave."""
         self._data = data
         assert self._reference is not None
         self._reference.keep_loaded_adapters()  # those of SFT, while the policy has the last round's
         super().fit(data.rows, eval_data, resume_from)
-
-    def _sides(self, groups: list[Group], numbers: Sequence[int]) -> list[int]:
-        chosen = [self._data.chosen[number] for number in numbers]
-        return [n for group, own in zip(groups, chosen, strict=True) for n in (own, len(group.continuations) - own)]
 
 
 class PaperTrainer(PooledTrainer):
@@ -75,7 +70,7 @@ class PaperTrainer(PooledTrainer):
             return parts | {"outcome_dpo_loss": dpo[own], "step_dpo_loss": dpo[~own], "sft_loss": sft[own]}
 
         outcomes = int(outcome.sum())
-        tokens = int(self._side_lengths(groups, numbers)[0::2][outcome].sum())
+        tokens = int(side_lengths(groups)[0::2][outcome].sum())
         # A kind of pair that the batch lacks adds 0.
         terms = {
             "dpo_loss": Term(len(groups), 0),

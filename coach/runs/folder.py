@@ -147,9 +147,10 @@ class RunFolder:
             for name in exports.NAMES:
                 exports.adopt(self.path / name)
 
-    def is_stage(self) -> bool:
-        """Whether this is one of the trainings of an agent pipeline."""
-        return self.path.match("round-*/training") and (self.path.parent.parent / _RECORD).exists()
+    def outermost(self) -> Path:
+        """The folder of the agent pipeline that this is a training of, or else this one."""
+        is_stage = self.path.match("round-*/training") and (self.path.parent.parent / _RECORD).exists()
+        return self.path.parent.parent if is_stage else self.path
 
     def flush_logs(self) -> None:
         """Put the logs on the disk, so that no checkpoint is ahead of them."""

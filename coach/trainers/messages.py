@@ -46,7 +46,7 @@ def opening(trainer: TrainerView, data: Mapping[str, Rows[Any]], earlier: Earlie
 
 def way_on(output: str | None, lead: str = "To go on") -> Iterator[str]:
     """The command that resumes the run in `output`. A pipeline says that for its stages."""
-    if output and not RunFolder(output).is_stage():
+    if output and RunFolder(output).outermost() == Path(output):
         yield f"{lead}: {resume_command(output) or f'run it again with the output {output}'}"
 
 
@@ -73,7 +73,7 @@ def no_update(role: str, position: Position, precision: str) -> str:
         return f"{problem}, since the gradients were not finite. {not_finite_advice(precision)}"
     return (
         f"{problem}, since no step had a gradient: the rewards were equal within every group, or all samples were left "
-        "out. No model is written. Check that the reward tells responses apart, and that they are not all cut off"
+        "out. Check that the reward tells responses apart and that they are not all cut off, and give a new output"
     )
 
 

@@ -87,7 +87,8 @@ class Starter:
         return start
 
     def _changes(self, stored: Identity) -> dict[str, str]:
-        return differing(migrated(stored, self.identity, self.config), self.identity)
+        changed = differing(migrated(stored, self.identity, self.config), self.identity)
+        return changed | {name: name for name in changed if name.startswith(CORRECTED)}
 
     def _resume(self, earlier: Earlier) -> Start:
         record, position, output = earlier.record, self._position(earlier), self.config.output
@@ -100,13 +101,14 @@ class Starter:
             changed = {name: text for name, text in changed.items() if not name.startswith(CORRECTED)}
         check_changes(changed, record["identity"], self.config)
         check_fits(*_checkpoint_of(earlier), self.optimizers)
-        if "data" in changed and position.step in (record["finished_at"], self.plan.steps(position)):
+        finished = record["finished_at"] == position.step
+        if "data" in changed and (finished or (self.plan.steps(position) == position.step and not position.unlogged)):
             position = self._onto_new_rows(position)
             schedule = range(position.step, self.plan.steps(position))
         elif changed.keys() & {"data", "batch_size"}:
             position = self._recounted(position)
         end = self.plan.steps(position)
-        if changed and end == position.step:
+        if changed and finished and end == position.step:
             raise CoachError(f"the run in {output} is at its last step, {end}, so a change has no effect: ask for more")
         if end > max(schedule.stop, position.step) and not all(self._factors(schedule.stop, schedule)):
             if not self.config.accept_changes:
@@ -122,7 +124,7 @@ class Starter:
                 f"{output} holds the model of step {exported}, which this run would replace and could not write "
                 f"again, since its latest checkpoint is of step {position.step}: move that model away, or fork the run"
             )
-        return Start(schedule, position, changed, finished=record["finished_at"] == position.step == end)
+        return Start(schedule, position, changed, finished=finished and end == position.step)
 
     def _fork(self, earlier: Earlier) -> Start:
         source, manifest = _checkpoint_of(earlier)
@@ -202,17 +204,16 @@ class Starter:
 
 def check_changes(changed: Mapping[str, str], stored: Identity, config: TrainConfig, instead: str = "") -> None:
     """Refuse to go on in the run's folder with what has `changed`, unless that is accepted."""
-    output = config.output
+    output = RunFolder(str(config.output)).outermost()
     if not changed or (config.accept_changes and "trainer" not in changed):
         return
-    texts = {name: name if name.startswith(CORRECTED) else text for name, text in changed.items()}
-    problem = f"the run in {output} and this one differ in {listed(texts)}"
+    problem = f"the run in {output} and this one differ in {listed(changed)}"
     if "trainer" in changed:
         raise CoachError(f"{problem}. Give a new output, and that run's model as pretrain, or fork it with resume_from")
     if is_older(stored) and all(
         name.endswith(("data", "chat template")) or name.startswith(CORRECTED) for name in changed
     ):
-        command = resume_command(str(output), "--accept_changes") or "run it again with accept_changes=True"
+        command = resume_command(output, "--accept_changes") or "run it again with accept_changes=True"
         raise CoachError(
             f"{problem}. An earlier release began it, and this one reads data and grades answers more exactly, so it "
             f"would not end as it would have. To go on with its weights, moments and step: {command}"

@@ -1,0 +1,111 @@
+reward_timeout: null
+on_reward_error: stop
+normalize_reward: false
+dry_run: false
+dry_run_ranks: null
+dry_run_gpu_gib: null
+check_memory: true
+callback:
+- own.py:Preempt
+callback_args: {}
+strategy: naive
+precision: fp32
+seed: 42
+initial_scale: null
+timeout: 1800
+deterministic: false
+tf32: false
+offload: false
+offload_parts: []
+lr: 1.0e-05
+adam_beta1: 0.9
+adam_beta2: 0.999
+adam_eps: 1.0e-08
+weight_decay: 0.0
+max_length: null
+max_prompt_length: null
+chat_template: null
+chat_template_kwargs: {}
+system_prompt: null
+encoding: utf-8
+columns: {}
+prompt_file: null
+max_rows: null
+eval_ratio: null
+max_new_tokens: null
+num_samples: 2
+do_sample: true
+temperature: 1.0
+top_k: null
+top_p: 1.0
+repetition_penalty: 1.0
+stop_token_ids: []
+stop_strings: []
+cache_tokens: 32768
+max_turns: null
+invalid_penalty: 0.0
+limit_penalty: 0.0
+error_penalty: 0.0
+parallel_episodes: 256
+env_threads: 16
+env_timeout: 600.0
+output: rule
+batch_size: 2
+max_steps: 3
+epochs: null
+micro_batch_tokens: 4096
+max_grad_norm: 1.0
+lr_schedule: constant
+warmup_steps: 0
+warmup_ratio: 0.0
+min_lr_ratio: 0.0
+eval_steps: null
+save_steps: 100
+keep_checkpoints: 2
+progress: false
+report: false
+mini_batch_size: 256
+ppo_epochs: 1
+unfinished_penalty: 0.0
+eval_samples: 1
+eval_greedy: false
+env: null
+env_args: {}
+reward:
+- own.py:evens
+- gsm8k
+reward_weights: []
+reward_label: null
+data:
+- prompts.jsonl
+eval_data: []
+resume_from: null
+lora_rank: 2
+lora_alpha: null
+lora_targets: []
+lora_train_modules: []
+lora_train_bias: none
+quantize: null
+router_aux_loss_coef: null
+pretrain: base
+from_scratch: false
+gradient_checkpointing: false
+reference: null
+leave_out_truncated: false
+replace_equal_groups: false
+replace_rounds: 10
+advantage: grpo
+policy_loss: clipped
+loss_average: token
+eps_clip: 0.2
+eps_clip_high: null
+kl_coef: 0.001
+kl_form: low_var_kl
+entropy_coef: 0.0
+versions:
+  python: 3.11.7
+  coach: 0.1.0
+  torch: 2.13.0+cpu
+  transformers: 5.27.1
+  datasets: 5.2.0
+  colossalai: 0.3.6
