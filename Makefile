@@ -9,6 +9,8 @@ NEWER_COLOSSALAI := .venv/colossalai-0.5.0
 TEXTWORLD := .venv/.textworld-ready
 # Later releases of TRL have no PPO.
 OLDER_TRL := .venv/trl-1.12.0
+# Exports must open in the release that most bases were written for. It shares torch with the rest.
+OLDER_TRANSFORMERS := .venv/transformers-4.57
 # Two ranks, unless they would have to share one GPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 
@@ -23,7 +25,7 @@ test: lint browser $(NEWER_COLOSSALAI) $(TEXTWORLD)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 # ALFWorld's planner takes minutes to compile, so its few tests run only here.
-test-slow: $(DEV_READY) $(TEXTWORLD)
+test-slow: $(DEV_READY) $(TEXTWORLD) $(OLDER_TRANSFORMERS)
 	$(INSTALL) --no-deps fast-downward-textworld==20.6.4
 	$(BIN)/pytest tests/environments/test_textworld.py
 	$(BIN)/pytest -m slow
@@ -68,6 +70,9 @@ $(NEWER_COLOSSALAI): | $(READY)
 
 $(OLDER_TRL): | $(READY)
 	$(INSTALL) --no-deps --target $@ trl==1.12.0
+
+$(OLDER_TRANSFORMERS): | $(READY)
+	$(INSTALL) --no-deps --target $@ transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.0
 
 # jericho compiles C, in half the time without optimization.
 $(TEXTWORLD): requirements-textworld.txt | $(BIN)/python

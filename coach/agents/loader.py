@@ -12,8 +12,9 @@ from coach.config.agent import IPRConfig
 from coach.config.model import LoraConfig, ModelConfig, check_quantized_strategy
 from coach.config.source import loading_pretrain
 from coach.config.strategy import OptimizerConfig
+from coach.data import Encoder
 from coach.keys import derive_key
-from coach.models import Actor, adapter, bases, source
+from coach.models import Actor, adapter, bases, load_tokenizer, source
 from coach.strategies import Strategy, make_optimizer
 
 
@@ -65,7 +66,10 @@ class Loader:
     def _pretrain(self) -> Actor:
         # New weights must not depend on what this process has drawn before, which a restart changes.
         torch.manual_seed(derive_key(self._strategy.seed) % 2**32)
-        return self._load(self._config.pretrain, **self._config.model_options())
+        config, stop_ids = self._config, None
+        if config.chat_template and config.lora_rank:  # otherwise the actor finds them in its base's tokenizer
+            stop_ids = Encoder(load_tokenizer(config.pretrain, **config.source_options()), config).stop_ids
+        return self._load(config.pretrain, stop_ids=stop_ids, **config.model_options())
 
     def _trainable(self, run: Path) -> Actor:
         """An adapter brings its own LoRA settings."""

@@ -14,6 +14,6 @@ def run(settings: ExportCommand) -> None:
     def write() -> None:
         options = asdict(settings)
         source = export_model(options.pop("pretrain"), **options)
-        note(f"The model of {source} is in {settings.output}")
+        note(f"The model of {source.name} is in {settings.output}")
 
     NaiveStrategy().world.once(write)

@@ -102,7 +102,7 @@ def _without_weights(described: Mapping[str, Any], base: str) -> PreTrainedModel
     if wanted := described.get("unused_tensors") if described["kind"] == "actor" else None:
         saved = source.read_tensors(base)
         found = replace(found, unused={name: saved[name] for name in wanted if name in saved})
-        fate = "that this export lacks, since the base is gone (name it with --base)"
-        tensors.report_unused(base, set(wanted) - saved.keys(), fate)
+        fate = "and that this export lacks, since the base is gone (name it with --base)"
+        tensors.report_unused(model, set(wanted) - saved.keys(), fate)
     origin.assign(model, found)
     return model

@@ -92,8 +92,8 @@ def load_language_model(name: str | Path, from_scratch: bool = False, check_base
     heads = tuple(head.partition(".")[0] + "." for head in score_heads.scalar_heads(unused))
     kept = {key: unused[key] for key in unused if not key.startswith((*heads, "score.", "classifier."))}
     kept = {} if tensors.quantization_of(config) else kept
-    tensors.report_unused(name, unused.keys() - kept.keys(), "that exports leave out")
-    tensors.report_unused(name, kept, "that exports keep as they are")
+    tensors.report_unused(model, unused.keys() - kept.keys(), "and that exports leave out")
+    tensors.report_unused(model, [key for key in kept if "mtp" not in key], "and that exports keep as they are")
     origin.assign(model, replace(origin.of(model), unused=kept))
     return model
 
@@ -127,7 +127,7 @@ def load_body_and_head(
             body.config.scores_after_eos = True
     used = () if beside else tuple(score_heads.scalar_heads(unused))
     left = [key for key in unused if not key.startswith((*used, *_LANGUAGE_HEADS))]
-    tensors.report_unused(name, left, "that exports leave out")
+    tensors.report_unused(body, left, "and that exports leave out")
     return body, head
 
 
@@ -152,7 +152,7 @@ def only_scores(name: str | Path) -> bool:
 def load_weights(auto: Any, name: str | Path) -> PreTrainedModel:
     """Load through the transformers class `auto`, refusing files that leave some weight random or wrong."""
     model, unused = _load_weights(auto, name)
-    tensors.report_unused(name, unused, "have no part in its results")
+    tensors.report_unused(model, unused, "so its scores may not be the intended ones")
     return model
 
 

@@ -87,7 +87,7 @@ def merge(model: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     for name, rows in token_rows.layers(model).items():
         if f"{name}.lora_rows" in merged:
             old = merged[f"{name.removesuffix(token_rows.NAME)}weight"]
-            new = old.index_copy(0, torch.tensor(rows.tokens), merged.pop(f"{name}.lora_rows"))
+            new = old.index_copy(0, torch.tensor(rows.tokens, device=old.device), merged.pop(f"{name}.lora_rows"))
             merged = {key: new if weight is old else weight for key, weight in merged.items()}
     return merged
 

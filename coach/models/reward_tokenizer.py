@@ -8,9 +8,11 @@ import json
 import logging
 import os
 import re
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers import processors
 
 from coach.data import Encoder
@@ -22,17 +24,19 @@ _OPENING = "{#- A conversation ends at the token where this reward model gives i
 _CLOSING = "{%+ endset %}"
 _ENDING = (
     "{%- set last = messages[-1] %}"
+    "{%- set reply = last['content'] if last['content'] is string else '' %}"
     "{%- set ends = namespace(text=rendered) %}"
     "{%- if last['role'] == 'assistant' and not add_generation_prompt %}"
-    "{%- set reply = last['content'] if last['content'] is string else '' %}"
-    "{%- for old, new in [(HEAD + reply + TAIL, NEW_HEAD + reply + NEW_TAIL), (TAIL, NEW_TAIL)] %}"
+    "{%- for old, new in (CALL if last['tool_calls'] else THOUGHT if '</think>' in reply else REPLY) %}"
     "{%- if ends.text is sameas rendered and rendered.endswith(old) %}"
     "{%- set ends.text = rendered[:rendered | length - old | length] + new %}"
     "{%- endif %}{%- endfor %}{%- endif %}"
     "{{- ends.text }}"
 )
-_REPLY = "Zq7reply"
-_PROMPT = [{"role": "user", "content": "Hello"}]
+"""Replaces the end of the rendered text, by the first of the pairs for that kind of last turn which fits."""
+
+_MARK = "Zq7reply"
+_CALL = {"type": "function", "id": "call00001", "function": {"name": "add", "arguments": {"x": _MARK}}}
 
 
 def exported(tokenizer: Any) -> Any:
@@ -60,31 +64,53 @@ def restore(tokenizer: Any) -> None:
 
 
 def _with_ending(tokenizer: Any, encoder: Encoder, template: str) -> str:
-    """`template`, made to write the last reply as training did. A trial conversation shows how the two differ."""
-    reply = [{"role": "assistant", "content": _REPLY}]
+    """`template`, made to write the last turn as training did. Trial conversations show how the two differ."""
 
-    def rendered(source: str) -> str:
-        return tokenizer.apply_chat_template(_PROMPT + reply, chat_template=source, tokenize=False)
+    def rendered(source: str, messages: list[dict[str, Any]]) -> str:
+        return tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False)
 
+    def trained(messages: list[dict[str, Any]]) -> list[int]:
+        group = encoder.group(messages[:1], [messages[1:]])
+        return [*group.prefix, *group.continuations[-1].ids]
+
+    def around_mark(messages: list[dict[str, Any]]) -> tuple[tuple[str, str], tuple[str, str]]:
+        """How the template's text and that of training differ, before the mark and after it."""
+        ours = tokenizer.backend_tokenizer.decode(trained(messages), skip_special_tokens=False)
+        heads, _, tails = zip(rendered(template, messages).rpartition(_MARK), ours.rpartition(_MARK), strict=True)
+        shared = len(os.path.commonprefix(heads))  # noqa: RUF071
+        return (heads[0][shared:], heads[1][shared:]), (tails[0], tails[1])
+
+    plain: list[dict[str, Any]] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
     try:
-        group = encoder.group(_PROMPT, [reply])
-    except CoachError:  # no conversation was trained on through such a template
+        if _MARK not in rendered(template, plain):  # a template for images reads only lists of parts
+            plain = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in plain]
+        heads, tails = around_mark(plain)
+    except (CoachError, TemplateError):  # no conversation was trained on through such a template
         return template
-    ids = [*group.prefix, *group.continuations[-1].ids]
-    trained, text = tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False), rendered(template)
-    (head, _, tail), (new_head, _, new_tail) = text.rpartition(_REPLY), trained.rpartition(_REPLY)
-    shared = len(os.path.commonprefix([head, new_head]))  # noqa: RUF071
-    # Decoding may add or drop spaces, so the text before the reply is changed only if the ids need that.
-    trials = [("", "", tail, tail), ("", "", tail, new_tail), (head[shared:], new_head[shared:], tail, new_tail)]
-    for number, parts in enumerate(trials):
-        literals = dict(zip(("HEAD", "NEW_HEAD", "TAIL", "NEW_TAIL"), parts, strict=True))
-        ending = re.sub("|".join(literals), lambda found: json.dumps(literals[found[0]], ensure_ascii=False), _ENDING)  # noqa: B023
+    calls = [tails]
+    with suppress(CoachError, TemplateError, TypeError):  # not every template writes calls
+        old, new = around_mark([plain[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}])[1]
+        shared = len(os.path.commonprefix([old, new]))  # noqa: RUF071
+        calls = [(old[shared:], new[shared:])]
+
+    def wrapped(whole: str) -> str:
+        pairs = {"CALL": _literal(calls), "THOUGHT": _literal([tails]), "REPLY": whole + _literal([tails])}
         # Jinja drops one newline at the end of a template, and here that is no longer the end.
-        trial = _OPENING + template.removesuffix("\n") + _CLOSING + ending if number else template
-        if tokenizer(rendered(trial), add_special_tokens=False)["input_ids"] == ids:
+        source = _OPENING + template.removesuffix("\n") + _CLOSING
+        return source + re.sub("|".join(pairs), lambda found: pairs[found[0]], _ENDING)
+
+    # Decoding may add or drop spaces, so the text before the reply is changed only if the ids need that.
+    sides = (f"{_literal(head)} + reply + {_literal(tail)}" for head, tail in zip(heads, tails, strict=True))
+    trials = [template] * (calls[0][0] == calls[0][1]) + [wrapped(""), wrapped(f"[[{', '.join(sides)}]] + ")]
+    for trial in trials:
+        if tokenizer(rendered(trial, plain), add_special_tokens=False)["input_ids"] == trained(plain):
             return trial
     log.warning("this chat template writes a reply otherwise than it is scored in coach, so scores elsewhere differ")
     return template
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _without_ending(template: str) -> str:

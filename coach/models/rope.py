@@ -18,7 +18,7 @@ from coach.models.forwards import Forward
 def separate_rows(model: PreTrainedModel) -> None:
     """Give each row the frequencies of its own length, which is one more than its highest position id."""
     if families.rope_depends_on_length(model.config):
-        for module in model.modules():
+        for module in families.text_body(model).modules():
             if hasattr(module, "rope_type"):
                 module.forward = Forward(_forward, module)
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers.dynamic_module_utils import get_relative_imports
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file, cached_files
 
 from coach.config.source import source_of
 from coach.errors import CoachError
@@ -86,8 +86,13 @@ def read_tensors(name: str | Path) -> dict[str, Tensor]:
         if path := find(name, whole):
             return read_tensor_file(path)
         if index := find(name, f"{whole}.index.json"):
-            parts = (find(name, part) for part in sorted(set(read_json(index).get("weight_map", {}).values())))
-            return {key: tensor for part in parts if part for key, tensor in read_tensor_file(part).items()}
+            parts = sorted(set(read_json(index).get("weight_map", {}).values()))
+            place, revision = locate(name)
+            try:
+                paths = cached_files(place, parts, revision=revision)  # several at a time
+            except OSError as error:
+                raise CoachError(f"{name} lacks some of its weights: {str(error).splitlines()[0]}") from error
+            return {key: tensor for path in paths for key, tensor in read_tensor_file(Path(path)).items()}
     return {}
 
 

@@ -104,13 +104,11 @@ def unused(
     }
 
 
-def report_unused(name: str | Path, keys: Collection[str], fate: str) -> None:
+def report_unused(model: PreTrainedModel, keys: Collection[str], fate: str) -> None:
     """Name trained tensors that the model runs without, and say what becomes of them."""
     if keys:
-        more = f" and {len(keys) - 3} more" * (len(keys) > 3)
-        log.warning(
-            "%s has tensors that are not used here, and %s: %s%s", name, fate, ", ".join(sorted(keys)[:3]), more
-        )
+        names = ", ".join(sorted(keys)[:3]) + f" and {len(keys) - 3} more" * (len(keys) > 3)
+        log.warning("the files of this %s have tensors that it does not use, %s: %s", type(model).__name__, fate, names)
 
 
 def _first_missing(key: str, modules: Mapping[str, nn.Module]) -> tuple[nn.Module | None, str]:

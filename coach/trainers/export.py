@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -143,6 +144,9 @@ def _find(source: Path, best: bool) -> tuple[Path, checkpoint.Manifest]:
         raise CoachError(f"the run of {source} has no best checkpoint, since it evaluated after no step")
     if (path := checkpoint.path_of(path.parent, step)) not in paths:
         raise CoachError(f"the best evaluation was at step {step}, but {source} holds no checkpoint of that step")
+    position = manifest.state["position"]
+    if position["best"]["score"] <= position.get("first", {}).get("score", -math.inf):
+        log.warning("no evaluation of this run beat the model that it started from, not even that of step %d", step)
     return first_intact([path], World.alone())
 
 

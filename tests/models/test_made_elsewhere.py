@@ -82,7 +82,9 @@ def test_an_adapter_gives_pefts_results(tmp_path, bases, tied, options):
 def test_an_adapter_with_added_tokens_and_an_adapted_head_trains_on_and_is_exported(tmp_path, bases):
     options = {"added": 3, "target_modules": ["q_proj", "lm_head"]}
     expected = plain_log_probs(peft_adapter(tmp_path / "theirs", bases[True], **options), GROUPS)
-    coach("sft", pretrain=tmp_path / "theirs", data=jsonl(tmp_path / "a.jsonl", ROWS), output=tmp_path / "run", lr=0)
+    coach(
+        "sft", pretrain=tmp_path / "theirs", data=jsonl(tmp_path / "a.jsonl", ROWS), output=tmp_path / "run", lr=1e-30
+    )
     coach("export", pretrain=tmp_path / "run", output=tmp_path / "merged")
     for folder in ("run/model", "merged"):
         found = plain_log_probs(AutoModelForCausalLM.from_pretrained(tmp_path / folder), GROUPS)

@@ -12,7 +12,10 @@ from tests.models.reference import some_groups, wake_adapters
 from tests.tiny import RECENT, tiny_model
 
 TUNINGS = {"full": {}, "lora": {"lora_rank": 4, "checkpoint": True}, "qlora": {"lora_rank": 4, "quantize": "nf4"}}
+TUNINGS["rows"] = {"lora_rank": 4, "lora_train_tokens": list(range(2, 300, 5))}
 QUICK = [
+    ("colossalai_gemini", "gemma3_text", "rows", "grpo"),
+    ("fsdp", "gemma3_text", "rows", "sft"),
     ("colossalai_gemini", "qwen3_next", "full", "grpo"),
     ("colossalai_gemini", "qwen3_moe", "lora", "sft"),
     ("colossalai_gemini", "falcon", "full", "sft"),
