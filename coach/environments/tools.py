@@ -70,6 +70,13 @@ def _check_tasks(name: str, rows: Rows[Prompt], world: World) -> None:
         raise CoachError(
             f"a prompt of {name} ends in the start of a reply, which an episode cannot continue: remove it"
         )
+    if count := rows.report.own["chat_template_kwargs"]:
+        raise CoachError(
+            f"{count:,} rows of {name} have their own chat_template_kwargs, but all episodes are written alike: remove "
+            "that column, and give --chat_template_kwargs"
+        )
+    if count := rows.report.own["tools"]:
+        world.warn(f"{count:,} rows of {name} list their own tools. The model is offered the environment's instead")
     if rows.report.remarks or rows.report.dropped:
         world.warn(f"{name}: {rows.report}")
 

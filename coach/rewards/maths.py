@@ -75,10 +75,11 @@ class Math(Rule):
         boxed = bare and (answer.form == "box" or is_formula(text))
         texts = [_SCIENTIFIC.sub(partial(_in_latex, "$" if bare and not boxed else ""), text)]
         texts += [text] if boxed and re.search(r"(?<![\d.])\d++e[-+]\d(?!\d)", text) else []
+        lead = "The answer is " if answer.form == "statement" else ""  # so that it takes the first number, not the last
         forms = []
         for one in texts:
             with suppress(Exception):  # what does not parse is no answer
-                forms += self._parse(f"{BOX}{one.rstrip('.')}}}" if boxed else one)
+                forms += self._parse(f"{BOX}{one.rstrip('.')}}}" if boxed else lead + one)
         return forms
 
     def _equal(self, pair: tuple[Any, Any]) -> bool:

@@ -35,6 +35,7 @@ _RETRACTION = re.compile(
     re.IGNORECASE,
 )
 _STATEMENT = re.compile(
+    r"(?P<supposed>\b(?:if|whether|suppose|assume|maybe|perhaps) (?:that )?)?"
     r"(?:\b(?:the|my|our|final|correct) answer(?: to [\w ]{1,30}?)? (?:is|should be|must be)\b|\banswer\**+ ?[:=])"
     r"[\s*:]*+(?:(?:about|approximately|exactly|therefore|thus),? )?",
     re.IGNORECASE,
@@ -42,8 +43,11 @@ _STATEMENT = re.compile(
 _HASHES = re.compile(r"(?<!#)#{4,}+[\s*:]*+")
 _HEADING = re.compile(r"\d++\*{0,2}[.):]\*{0,2} \S")
 _STARTS_AS_MATHS = re.compile(r"[-+\N{MINUS SIGN}(]?\.?[\d$€£\\½¼¾]")
-_CLAUSE_END = re.compile(r"[.;!](?:\s|$)|\n|,? (?:because|since|as|which|so|but)\b| \((?=[a-z]{2})|</answer>")
-_COURTESY = re.compile(r"\b(?:hope|let me know|feel free|thank|(?:that|this)(?:'s| is) (?:the|my))\b", re.IGNORECASE)
+_DISPLAYED = re.compile(r"\\\[(?:[^\\]|\\[^][])*+\\\]|\$\$[^$]*+\$\$")
+_CLAUSE_END = re.compile(r"(?<!\\)[.;!](?:\s|$)|\n|,? (?:because|since|as|which|so|but)\b| \((?=[a-z]{2})|</answer>")
+_COURTESY = re.compile(
+    r"\b(?:hope|let me know|feel free|thanks?|correct|done|(?:that|this)(?:'s| is) (?:the|my))\b", re.IGNORECASE
+)
 _PREFILLED = re.compile(r"(?:\\boxed\{|####|<answer>|(?i:answer(?: is)?:?))[\s$]*+\Z")
 
 
@@ -93,19 +97,20 @@ def final_answer(opening: str, response: str) -> Answer | None:
     start = max(marks[-1].end() if marks else 0, prefilled.start() if prefilled else len(opening))
     text = _CONTROL.sub("", (opening + response)[start:])
     text = text[max((found.end() for found in _RETRACTION.finditer(text)), default=0) :]
-    return marked_answer(text) or Answer(_last_line(text), "line")
+    return marked_answer(text) or Answer(_last_line(_normalised(text)), "line")
 
 
 def marked_answer(text: str) -> Answer | None:
     """The last of a box, answer tags, #### and a statement in words."""
-    text = text.rstrip()
+    text = _normalised(text)
     if "<answer>" in text:
         inside, _, after = text.rpartition("<answer>")[2].partition("</answer>")
         if inside := inside.strip():
             return marked_answer(after) or marked_answer(inside) or Answer(inside, "box")
     boxed, end = _last_box(text)
     last_line = text.rfind("\n")
-    starts = [found.end() for mark in (_HASHES, _STATEMENT) for found in mark.finditer(text, end)]
+    starts = [found.end() for found in _HASHES.finditer(text, end)]
+    starts += [found.end() for found in _STATEMENT.finditer(text, end) if not found["supposed"]]
     for start in sorted(starts, reverse=True)[:20]:
         closed = _CLAUSE_END.search(text, start + 1)
         clause = text[start : closed.start() if closed else None].strip("* ")
@@ -122,6 +127,12 @@ def is_formula(text: str) -> bool:
     return bool(text.strip()) and not re.search(r"\b(?!(?:sqrt|sin|cos|tan|log|exp)\b)[a-zA-Z]{3}|\b(?:is|it) ", bare)
 
 
+def _normalised(text: str) -> str:
+    """With one spelling of a box, and each displayed formula on one line."""
+    text = re.sub(r"\\(?:boxed|fbox) ?\{", lambda _: BOX, text.rstrip())
+    return _DISPLAYED.sub(lambda formula: formula[0].replace("\n", " "), text)
+
+
 def _last_box(text: str) -> tuple[str, int]:
     """What the last box holds and where it ends, if it is closed."""
     start, depth = text.rfind(BOX) + len(BOX), 1
@@ -133,13 +144,11 @@ def _last_box(text: str) -> tuple[str, int]:
 
 
 def _last_line(text: str) -> str:
-    """A displayed formula counts as one line, and a closing courtesy as none."""
+    """Not counting a closing courtesy, or a line of Markdown's marks."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     while lines and not re.search(r"\d", lines[-1]) and (_COURTESY.search(lines[-1]) or not lines[-1].strip("`*-_#")):
         lines.pop()
-    opens = {"\\]": "\\[", "$$": "$$"}.get(lines[-1].rstrip(".") if lines else "")
-    _, mark, formula = " ".join(lines[:-1]).rpartition(opens or "\n")
-    return f"{mark} {formula} {lines[-1]}" if mark else "".join(lines[-1:])
+    return "".join(lines[-1:])
 
 
 def _opening_in(text: str) -> str:

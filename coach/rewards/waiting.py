@@ -162,7 +162,8 @@ def tracked() -> Iterator[list[Callable[[], bool]]]:
     A call that raised or was cancelled may have left some running. A plain function's threads count only if it was
     interrupted, since it may keep a pool of them between calls.
     """
-    token, before = _started.set(started := []), set(threading.enumerate())
+    started: list[Callable[[], bool]] = []
+    token, before = _started.set(started), set(threading.enumerate())
     try:
         yield started
     except Late:
@@ -222,7 +223,7 @@ class _Loop(asyncio.SelectorEventLoop):
         _started.get([]).append(task.done)
         return task
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         future = (executor or self._threads).submit(func, *args)
         _started.get([]).append(future.done)
         return asyncio.wrap_future(future, loop=self)

@@ -162,6 +162,7 @@ def test_hostile_responses_take_linear_time(rule, size):
         "1 ",
         ",11",
         "1e",
+        "\\[",
         "answer: ",
         "no, ",
         "<|",
