@@ -90,5 +90,5 @@ class Loader:
         self._alive |= {id(part): part for part in (actor, *actor.parameters())}
         return actor
 
-    def _with_optimizer(self, actor: Actor, lr: float) -> Any:
+    def _with_optimizer(self, actor: Actor, lr: float | None) -> Any:
         return self._strategy.prepare((actor, make_optimizer(actor, self._config.part(OptimizerConfig, lr=lr))))

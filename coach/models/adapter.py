@@ -174,6 +174,3 @@ def _read_config(folder: Path) -> dict[str, Any]:
         if not known:
             raise unsupported(folder, f"{option}={value!r}")
     return {"r": 8, "lora_alpha": 8} | config  # PEFT's defaults
-
-
-base_of = is_adapter  # until rewards/loading.py calls is_adapter

@@ -46,6 +46,8 @@ def chosen(name: str | Path, recorded: str) -> str:
     if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
         where = f"is no longer in {base}" if base else "was a local folder, which cannot be found from here"
         raise CoachError(f"the base model of {name} {where}: name it with --base")
+    if adapter.is_adapter(base):
+        raise CoachError(f"{base} is an adapter, so it cannot be the base of {name}: merge it with `coach export`")
     if given.revision and Path(base).is_dir():
         raise CoachError(f"revision has no effect on the folder {base}, the base of {name}: leave it out")
     return f"{base.partition('@')[0]}@{given.revision}" if given.revision else base

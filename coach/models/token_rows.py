@@ -6,6 +6,7 @@ body can then make it likelier than they are, so adapters alone never learn to e
 
 from collections.abc import Collection, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +18,9 @@ from coach.models import stored
 NAME = "token_adapter"
 """The submodule of an embedding or an output layer that has its rows, as in PEFT."""
 
-_ALIKE = 0.15
-"""Two rows are alike if their distance is below this share of a usual one."""
+_ALIKE = 0.1
+"""Two rows are alike if their distance is below this share of a usual one. For the end of a turn it is 0.02 in
+SmolLM2-135M, and about 0.15 in its Instruct model."""
 
 _COLUMNS = 64
 
@@ -47,7 +49,7 @@ class TokenRows(nn.Module):
         return self.lora_rows if type(self.lora_rows) is nn.Parameter else self.lora_rows.clone().as_subclass(Tensor)
 
 
-def add(model: PreTrainedModel, ids: Sequence[int], layers: Collection[nn.Module] = ()) -> None:
+def add(model: PreTrainedModel, ids: Sequence[int], layers: Collection[Any] = ()) -> None:
     """Train the rows `ids` of `layers`, by default of the embedding and the output layer unless they train in full."""
     embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
     if strangers := [token for token in ids if not 0 <= token < len(embedding.weight)]:
@@ -82,7 +84,7 @@ def untrained(model: PreTrainedModel, ids: Collection[int]) -> list[int]:
     sample, found = weight[:, :: max(1, weight.shape[1] // _COLUMNS)].float(), []
     for part in torch.tensor(sorted(i for i in set(ids) if 0 <= i < len(weight)), dtype=torch.long).split(64):
         distances = torch.cdist(sample[part], sample)
-        usual = distances.mean(dim=1, keepdim=True)
+        usual = distances.kthvalue(len(weight) * 9 // 10 + 1, keepdim=True).values  # the unused tokens may be many
         found += part[((distances < _ALIKE * usual).sum(dim=1) > 1).cpu()].tolist()
     return found
 

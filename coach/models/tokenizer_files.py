@@ -55,6 +55,9 @@ def write(tokenizer: Any, folder: Path) -> None:
     if loaded is not None and unchanged:
         changes = {name: value for name, value in _settings(tokenizer).items() if value != loaded.settings[name]}
         config |= changes
+        # transformers may have chosen the class by the model's name or config, which do not go with these files.
+        if (kind := type(tokenizer).__name__).removesuffix("Fast") != _class_in(config):
+            config |= {"tokenizer_class": kind} | tokenizer.special_tokens_map
         if "pad_token" in changes and _SPECIAL_FILE in files:
             source.write_json(
                 folder / _SPECIAL_FILE, json.loads(files[_SPECIAL_FILE]) | {"pad_token": changes["pad_token"]}
@@ -78,6 +81,11 @@ def _portable(config: dict[str, Any], tokenizer: Any, saved_anew: bool) -> dict[
         config["add_bos_token"] = len(ids) > 1 and ids[0] == tokenizer.bos_token_id
         config["add_eos_token"] = len(ids) > 1 and ids[-1] == tokenizer.eos_token_id
     return config
+
+
+def _class_in(config: dict[str, Any]) -> str:
+    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    return "TokenizersBackend" if name == "PreTrainedTokenizer" else name
 
 
 def _vocabularies(tokenizer: Any) -> tuple[str, ...]:

@@ -103,6 +103,18 @@ def test_what_training_did_not_change_is_carried_over(runs, name):
     torch.testing.assert_close({key: tensors[key] for key in EXTRA}, EXTRA, atol=0, rtol=0)
 
 
+def test_a_tokenizer_that_only_the_models_config_names_opens_beside_an_adapter(tmp_path):
+    (Path(base := tiny_folder(tmp_path / "base")) / "tokenizer_config.json").write_text("{}")  # as GPT-2's is
+    tokenizer = load_tokenizer(base)
+    NaiveStrategy().save_adapter(Actor.from_pretrained(base, lora_rank=2), tmp_path / "adapter", tokenizer=tokenizer)
+    again = AutoTokenizer.from_pretrained(tmp_path / "adapter")
+    assert (type(again), again.eos_token, again("the film")) == (
+        type(tokenizer),
+        "<|endoftext|>",
+        tokenizer("the film"),
+    )
+
+
 def test_no_export_names_a_local_path(runs):
     for name in (*POLICIES, "lora/adapter", "rm/model", "rm/adapter", "of-rm"):
         assert not [
