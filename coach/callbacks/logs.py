@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from coach.callbacks.base import Callback
+from coach.plugins import redacted
 from coach.runs import files, logs
 
 
@@ -20,7 +21,7 @@ class JsonLogs(Callback):
         step = {"step": self.trainer.step}
         logs.append(self._folder / logs.EVALUATIONS, [step | metrics])
         if samples:
-            logs.append(self._folder / logs.SAMPLES, (step | sample for sample in samples))
+            logs.append(self._folder / logs.SAMPLES, (step | sample for sample in redacted(samples)))
 
 
 class TensorBoard(Callback):

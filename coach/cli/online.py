@@ -61,7 +61,7 @@ class OnlineTraining(Training[S]):
     def __init__(self, name: str, settings: S) -> None:
         super().__init__(name, settings)
         check_reference(settings.reference, self.tokenizer)
-        self._env = load_env(settings, self.strategy, self.tokenizer) if settings.env else None
+        self._env = load_env(self.settings, self.strategy, self.tokenizer) if settings.env else None
         if not settings.env:
             self.read(load_prompts)
             self._settle_rewards()

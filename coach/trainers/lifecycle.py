@@ -185,7 +185,7 @@ class Lifecycle(Generic[C]):
             draws=self._position.draws
         )  # a second `fit` draws new rows
         self._settled: _Settled | None = None
-        self._mid_step, self._first_step = False, self.step
+        self._mid_step, self._is_ending, self._first_step = False, False, self.step
         self._eval_fingerprint = data["eval_data"].fingerprint if "eval_data" in data else None
         if self._position.first.get("eval_data") != self._eval_fingerprint:
             self._position.first = {}
@@ -212,6 +212,7 @@ class Lifecycle(Generic[C]):
     def _end(self, signalled: int | None, export: bool) -> int | None:
         """Write a checkpoint, and the model too unless a signal leaves little time. Gives any signal that came."""
         store, output, model_step = self._store, self.config.output, self.step
+        self._is_ending = True
         if not (complete := self.step >= self.total_steps and not self._position.unlogged):
             self._hooks.fire("on_stop")
         if store.folder:
@@ -277,10 +278,12 @@ class Lifecycle(Generic[C]):
 
     def _save_after_error(self, together: bool) -> None:
         self._take_back_step()
-        if together:
+        if self.step == self._first_step:
+            return
+        if together and not self._is_ending:
             self._hooks.fire("on_stop")
         parents = set().union(*self._world.share(self._save_wishes)) if together else set()
-        if self._store.folder and self.step not in (self._first_step, self._store.saved_step):
+        if self._store.folder and self.step != self._store.saved_step:
             parents.add(None)
         with suppress(Exception):  # it may be what failed; then the last states that it gave will do
             self._callback_states = self._hooks.state_dict() if self._world.rank == 0 else {}

@@ -28,7 +28,7 @@ C = TypeVar("C", bound=TrainConfig)
 CORRECTED = "the corrected "
 """Starts the name of an entry that stands for a result which this release gives differently."""
 
-_NEVER_TAKEN = (BASE, CONFIG, TRAINING, CODE, ARGUMENTS, "version", "the chat template")
+_NEVER_TAKEN = (BASE, CONFIG, TRAINING, CODE, ARGUMENTS, "version", "the chat template", f"{WEIGHTS}tools")
 _CORRECTED_RULES = ("gsm8k", "math", "kk")
 
 
@@ -79,7 +79,8 @@ def migrated(
     identity |= {name: value for name, value in current.items() if name.startswith(_NEVER_TAKEN)}
     identity |= {name: current[name] for name in FILE_SETTINGS if stored.get(name) and isinstance(current[name], list)}
     rewards = current.get("reward") or []
-    if len(rewards) == len(before := identity.get("reward") or []) > 0:  # a model was named by its folder
+    before = identity.get("reward") or rewards  # the rewards of `tools` were not always named
+    if rewards and len(rewards) == len(before):  # a model was named by its folder
         identity["reward"] = [new if new == "model" else old for old, new in zip(before, rewards, strict=True)]
     identity |= {f"{CORRECTED}rule {name}": "" for name in _CORRECTED_RULES if name in before}
     if current.get(TRAINING + "reference") and stored.get("the actor's lora_rank and lora_alpha"):

@@ -14,6 +14,7 @@ from coach.config.online import OnlineConfig
 from coach.data import Rows, load_prompts
 from coach.data.order import drawn
 from coach.environments.base import EnvironmentFactory
+from coach.environments.tools import rewards_of
 from coach.errors import CoachError
 from coach.experience import Experience, ExperienceMaker, ReplayBuffer
 from coach.experience.episodes import task_rows
@@ -24,7 +25,7 @@ from coach.rewards.coverage import check_rows
 from coach.strategies import Strategy
 from coach.trainers.base import Trainer
 from coach.trainers.doubts import Doubts, all_equal
-from coach.trainers.identity import Identity, digest, of_code, without_places
+from coach.trainers.identity import Identity, digest, of_code, of_model, without_places
 from coach.trainers.records import Evaluation, Plan
 
 C = TypeVar("C", bound=OnlineConfig)
@@ -164,7 +165,8 @@ class OnlineTrainer(Trainer[C]):
         """Without a critic, a policy learns from how a prompt's responses differ, unless its loss has another aim."""
         config, reference = self.config, self.models.get("reference", self.actor)
         own_functions = any(callable(one) or is_plugin(one) for one in _functions_in(config).values())
-        if "critic" in self.optimizers or own_functions or getattr(config, "entropy_coef", 0):
+        by_levels = hasattr(config, "levels") and any(sample.level for sample in self._samples)
+        if "critic" in self.optimizers or own_functions or by_levels or getattr(config, "entropy_coef", 0):
             return True
         is_elsewhere = reference.engine.fingerprint != self.actor.engine.fingerprint
         return is_elsewhere or not all(map(self._alike, by_prompt(self._samples)))
@@ -174,15 +176,16 @@ class OnlineTrainer(Trainer[C]):
 
     def _contents(self) -> Identity:
         maker, config, world = self.experience_maker, self.config, self._world
-        if maker.env is not None:
-            template = getattr(self._export_tokenizer, "chat_template", None)
-            contents = of_code("env", maker.env, world, arguments=not hasattr(config, "env_args"))
-            contents |= {"the chat template": digest(template)}
+        rewards = maker.rewards if maker.env is None else rewards_of(maker.env)
+        if maker.env is None:
+            contents = of_code("reward", list(rewards), world)
         else:
-            contents = of_code("reward", list(maker.rewards), world)
-        specs = getattr(config, "reward", None) or [reward.name for reward in maker.rewards]
-        models = {number for number, reward in enumerate(maker.rewards) if reward.model is not None}
-        names = ["model" if number in models else spec for number, spec in enumerate(specs)]
+            contents = of_code("env", maker.env, world, arguments=not hasattr(config, "env_args"))
+            contents["the chat template"] = digest(getattr(self._export_tokenizer, "chat_template", None))
+            for number, reward in enumerate(rewards):  # those of other runs are among `models`
+                contents |= {} if reward.model is None else of_model(f"tools' reward {number}", reward.model)
+        specs = getattr(config, "reward", None) or [reward.name for reward in rewards]
+        names = [spec if reward.model is None else "model" for spec, reward in zip(specs, rewards, strict=True)]
         for name, function in _functions_in(config).items():
             contents |= of_code(name, function, world)
         return contents | without_places({"reward": names})

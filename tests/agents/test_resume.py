@@ -146,3 +146,45 @@ def test_a_damaged_stage_file_is_named_and_can_be_made_again(base, whole, copy):
 @pytest.mark.slow
 def test_real_kills_in_every_stage(tmp_path):
     assert kill_and_resume.check(tmp_path) == len(kill_and_resume.MOMENTS)
+
+
+def test_a_stage_that_plays_keeps_its_finished_chunks_across_an_error(whole, tmp_path, monkeypatch, capsys):
+    played, play = [], Player.play
+
+    def failing_once(player, load, starts, greedy):
+        played.append(len(starts))
+        if len(played) == 2:
+            raise MemoryError
+        return play(player, load, starts, greedy=greedy)
+
+    monkeypatch.setattr("coach.agents.pipeline.CHUNK", 4)
+    monkeypatch.setattr(Player, "play", failing_once)
+    given = whole / "round-0/training/model", tmp_path
+    with pytest.raises(MemoryError):
+        lock.run(*given, without=["sft_"], sft_epochs=0, rounds=0)
+    assert f"To go on: run it again with the output {tmp_path}" in capsys.readouterr().err
+    lock.run(*given, without=["sft_"], sft_epochs=0, rounds=0)
+    assert played == [4, 2, 2, 4, 4], "six validation tasks, and eight for the test"
+    assert read(tmp_path / "round-0/validation.json") == read(whole / "round-0/validation.json")
+    assert not (tmp_path / ".parts").exists()
+
+
+def test_a_mended_environment_needs_the_flag_and_a_users_files_survive(base, whole, tmp_path):
+    class Mended(lock.Lock):
+        def close(self):
+            self.typed = []
+
+    copy = shutil.copytree(whole, tmp_path / "run")
+    (copy / "model/README.md").write_text("mine")
+    (copy / "model/model.safetensors").unlink()
+    with pytest.raises(CoachError, match="differ in the code of env"):
+        lock.run(base, copy, env=Mended, **SAME)
+    lock.run(base, copy, env=Mended, accept_changes=True, **SAME)
+    assert read(copy / "run.json")["accepted_changes"] == [{"round": 3, "changes": ["the code of env"]}]
+    assert (copy / "model/README.md").read_text() == "mine"
+    assert (copy / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
+
+
+def test_lora_has_its_own_default_learning_rates(base, tmp_path):
+    config = lock.pipeline(base, tmp_path, without=["lr", "sft_lr"], lora_rank=2).config
+    assert (config.sft_lr, config.lr) == (2e-4, 3e-5)

@@ -60,7 +60,7 @@ def test_a_model_trained_on_chats_carries_its_template_and_stop_token(gpt2_folde
 def test_dpo_starts_from_its_own_reference(lora, gpt2_folder, tmp_path):
     coach("dpo", pretrain=gpt2_folder, data=jsonl(tmp_path / "a.jsonl", PAIRS), output=tmp_path / "run", **lora)
     assert column(tmp_path / "run", "loss") == pytest.approx([math.log(2)], abs=1e-6)
-    assert column(tmp_path / "run", "lr") == [5e-6]
+    assert column(tmp_path / "run", "lr") == [5e-5 if lora else 5e-6]
     assert (tmp_path / "run/adapter").exists() == bool(lora)
 
 
@@ -89,7 +89,8 @@ def test_ppo_takes_a_reward_model_as_reward_and_critic(folder, gpt2_folder, tmp_
     coach("rm", output=tmp_path / "rm", lora_rank=2, lr=1e-2, max_steps=4, **flags)
     assert column(tmp_path / "rm", "accuracy")[-1] == 1
     flags |= {"reward": tmp_path / "rm" / folder, "max_new_tokens": 3}
-    coach("ppo", output=tmp_path / "ppo", critic=flags["reward"], eval_data=data, max_steps=1, batch_size=4, **flags)
+    own = {"data": jsonl(tmp_path / "b.jsonl", CHAT_PAIRS[4:8]), "eval_data": data, "critic": flags["reward"]}
+    coach("ppo", output=tmp_path / "ppo", max_steps=1, batch_size=4, **flags | own)
     capsys.readouterr()
     coach("eval", **flags | {"reward": tmp_path / "rm/model"})
     at_start = json.loads((tmp_path / "ppo/evaluations.jsonl").read_text().splitlines()[0])

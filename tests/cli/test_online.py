@@ -58,7 +58,9 @@ def test_the_data_source_picks_the_rule_and_is_reported_apart(tmp_path, coach):
         row = {"prompt": f"the film {number}", "data_source": source, "reward_model": {"ground_truth": truth}}
         (tmp_path / "rows").mkdir(exist_ok=True)
         (tmp_path / "rows" / f"{number}.jsonl").write_text(json.dumps(row))
-    last = coach("grpo", reward=None, data="{}/rows", eval_data="{}/rows", eval_samples=3)[-1]
+        (tmp_path / "others").mkdir(exist_ok=True)
+        (tmp_path / "others" / f"{number}.jsonl").write_text(json.dumps(row | {"prompt": f"bad {number}"}))
+    last = coach("grpo", reward=None, data="{}/rows", eval_data="{}/others", eval_samples=3, entropy_coef=0.01)[-1]
     assert yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["reward"] == ["kk", "gsm8k"]
     samples = [row for row in toy.logged(tmp_path / "run", "samples.jsonl") if row["step"] == 2]
     for source in truths:
@@ -69,7 +71,8 @@ def test_the_data_source_picks_the_rule_and_is_reported_apart(tmp_path, coach):
 
 
 def test_a_greedy_evaluation_takes_the_likeliest_tokens(tmp_path, coach, capsys):
-    coach("grpo", eval_data="{}/prompts.txt", eval_greedy=True)
+    (tmp_path / "others.txt").write_text("the story")
+    coach("grpo", eval_data="{}/others.txt", eval_greedy=True)
     sample = toy.logged(tmp_path / "run", "samples.jsonl")[0]
     capsys.readouterr()
     limit = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["max_new_tokens"]

@@ -12,6 +12,7 @@ from unittest import mock
 from coach import watchdog
 from coach.callbacks import Callback
 from coach.cli.main import main
+from coach.rewards import calling
 from coach.runs import checkpoint
 from coach.strategies import heartbeat, world
 from tests import toy
@@ -21,18 +22,20 @@ from tests.tiny import tiny_folder
 
 REWARDS = """
 import os
-def fine(completions): return [1.0] * len(completions)
+def fine(completions): return [sum(map(ord, text)) % 97 / 97 for text in completions]
 def raises(completions): return [1 / (os.environ["RANK"] != "1")] * len(completions)
 def nan(completions): return [float("nan" if os.environ["RANK"] == "1" else 0)] * len(completions)
 """
-NO_RETRIES = {}
 MISTAKES = {
     "unknown strategy": ({"strategy": "zero9"}, "zero9"),
     "unknown model": ({"pretrain": "no-such-model"}, "cannot load the model 'no-such-model'"),
     "missing file": ({"data": "{}/missing.txt"}, "missing.txt: no such file"),
     "empty file": ({"data": "{}/empty.txt"}, "empty.txt.* (empty|no rows)"),
     "long prompt": ({"data": "{}/long.txt"}, "long.txt.* 2.*200 tokens.*128"),
-    "reward raises": ({"reward": "{}/rewards.py:raises"}, "the reward raises raised ZeroDivisionError"),
+    "reward raises": (
+        {"reward": "{}/rewards.py:raises"},
+        "the reward raises raised ZeroDivisionError",
+    ),
     "reward is NaN": ({"reward": "{}/rewards.py:nan"}, "the reward nan gave NaN to the completion"),
 }
 
@@ -105,7 +108,7 @@ def failing_on_one_rank(folder, where, name):
     def run(output, fails):
         faulty, output = Faulty(), str(folder / f"{where}-{output}")
         settings = {"output": output, "max_steps": 2, "mini_batch_size": 12, "policy_loss": faulty.loss}
-        trainer, fit = toy.toy_run("grpo", strategy, reward=faulty.reward, **settings | NO_RETRIES)
+        trainer, fit = toy.toy_run("grpo", strategy, reward=faulty.reward, **settings)
         faulty.trainer = trainer if fails else None
         fit()
         return toy.weights_of(trainer)
@@ -170,6 +173,7 @@ def lone_callback():
 
 
 def cases(folder):
+    calling.PAUSES = (0,)
     toy.strategy_named("ddp").world.once(partial(write_inputs, folder))
     for entry in ("command", "example"):
         for name, (changes, _) in MISTAKES.items():

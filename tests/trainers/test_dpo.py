@@ -100,7 +100,7 @@ def test_caching_scores_each_pair_once_and_changes_no_loss():
 
 
 def test_a_second_fit_does_not_read_the_first_ones_cache():
-    trainer, log = trained(DPOTrainer, PAIRS[:4], lr=0, cache_reference=True)
+    trainer, log = trained(DPOTrainer, PAIRS[:4], lr=1e-30, cache_reference=True)
     trainer.fit(PAIRS[4:8])
     assert log.column("loss") == pytest.approx([math.log(2)] * 2, abs=1e-6)
 
@@ -114,9 +114,8 @@ def test_a_resume_may_turn_caching_on_but_not_change_the_reference(tmp_path):
     assert log.column("loss") == pytest.approx(trained(DPOTrainer, epochs=2)[1].column("loss")[4:], abs=1e-6)
 
 
-def test_a_reference_must_exist_and_read_the_rows():
-    with pytest.raises(CoachError, match="pass a copy of it"):
-        built(DPOTrainer, reference=None)
+def test_the_reference_is_a_copy_by_default_and_must_read_the_rows():
+    assert trained(DPOTrainer, reference=None)[1].column("loss")[0] == pytest.approx(math.log(2), abs=1e-6)
     with pytest.raises(CoachError, match="the reference model knows the ids 0 to 99"):
         trained(DPOTrainer, reference=Actor(tiny_model("llama", vocab_size=100)))
 

@@ -134,8 +134,7 @@ def test_without_a_kl_term_there_is_no_reference():
     assert list(trainer.models) == ["actor"]
     assert "kl" not in recorder.steps[0]
     assert recorder.steps[0]["grad_norm"] > 0
-    with pytest.raises(CoachError, match="can be its own reference"):
-        GRPOTrainer(strategy, actor, optim, **settings)
+    assert list(GRPOTrainer(strategy, actor, optim, **settings).models) == ["actor", "reference"]
 
 
 def test_cut_off_responses_count_in_their_group_and_are_not_learned_from():
@@ -190,8 +189,8 @@ def test_equal_groups_are_replaced_and_a_resume_draws_the_same(kind, tmp_path):
     ],
 )
 def test_a_warning_says_once_that_nothing_can_be_learned(settings, warning, caplog):
-    _, fit, recorder = grpo(max_steps=2, lr=0, **settings)
-    with caplog.at_level(logging.WARNING):
+    _, fit, recorder = grpo(max_steps=2, lr=1e-30, **settings)
+    with caplog.at_level(logging.WARNING), pytest.raises(CoachError, match=r"made no update|no reward applies"):
         fit()
     assert sum(message.startswith("step") and warning in message for message in caplog.messages) == 1
     assert [step["grad_norm"] for step in recorder.steps] == [0, 0]

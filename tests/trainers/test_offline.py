@@ -2,8 +2,10 @@
 
 import os
 import signal
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -73,7 +75,9 @@ def built(kind, model=None, *, family="llama", lora_rank=0, lr=1e-3, log=None, *
 
 def trained(kind, data=PAIRS, eval_data=None, **options):
     trainer, log = built(kind, **options)
-    trainer.fit(data, eval_data)
+    # Tests compare an evaluation with the steps, so they may have it on the training rows, which no user can.
+    with mock.patch("coach.data.loading.apart_from", lambda train, _: train) if eval_data is data else nullcontext():
+        trainer.fit(data, eval_data)
     return trainer, log
 
 
@@ -128,7 +132,13 @@ def test_resuming_from_every_step_gives_the_same_rows_and_weights(kind, options,
 @pytest.mark.parametrize("kind", KINDS)
 def test_evaluation_leaves_training_alone(kind):
     plain, expected = trained(kind, family="gpt2", lora_rank=2)
-    evaluated, log = trained(kind, eval_data=PAIRS[:3], family="gpt2", lora_rank=2, eval_steps=1)
+    evaluated, log = trained(
+        kind,
+        eval_data=[pair | {"prompt": f"but {pair['prompt']}"} for pair in PAIRS[:3]],
+        family="gpt2",
+        lora_rank=2,
+        eval_steps=1,
+    )
     assert len(log.evaluations) == 4
     assert log.column("loss") == expected.column("loss")
     assert same_weights(evaluated.model, plain.model)
@@ -150,7 +160,7 @@ def test_a_signal_ends_an_evaluation_between_slices(monkeypatch):
     passes = []
     trainer.model.register_forward_hook(lambda *_: passes.append(os.kill(os.getpid(), signal.SIGTERM)))
     with pytest.raises(SystemExit) as stopped:
-        trainer.fit(ROWS, ROWS)
+        trainer.fit(ROWS[:2], ROWS[2:])
     assert (stopped.value.code, len(passes), log.evaluations) == (128 + signal.SIGTERM, 1, [])
 
 

@@ -66,7 +66,7 @@ def test_what_it_writes_scores_the_same_as_a_reward_and_as_a_critic(family, rank
     pair = {"prompt": [{"role": "user", "content": "the film"}], "chosen": "good", "rejected": "bad story"}
     options = {"chat_template": TEMPLATE, "system_prompt": "like", "output": str(tmp_path / "run"), "max_steps": 3}
     model = RewardModel.from_pretrained(base, lora_rank=rank)
-    _, log = trained(RewardModelTrainer, [pair], [pair], model=model, lr=1e-2, **options)
+    _, log = trained(RewardModelTrainer, rows := [pair], rows, model=model, lr=1e-2, **options)
     expected = [log.evaluations[-1][f"eval_{side}_reward"] for side in ("chosen", "rejected")]
     assert expected[0] - expected[1] > 0.1
     replies = [[{"role": "assistant", "content": pair[side]}] for side in ("chosen", "rejected")]

@@ -1,9 +1,11 @@
+from contextlib import nullcontext
 from itertools import permutations
 
 import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
+from coach import CoachError
 from coach.rewards import load_reward
 from tests.models.reference import distance, gradients
 from tests.trainers.test_grpo import grpo, second_update
@@ -37,7 +39,8 @@ def test_without_a_pair_only_a_rules_levels_teach(levels, learns, tokenizer):
     settings = {"tokenizer": tokenizer, "reward": load_reward("kk"), "levels": levels, "max_steps": 1, "batch_size": 2}
     trainer, _, recorder = grpo("trpa", **settings)
     truth = {"ground_truth": {"solution_text_format": "(1) Ada is a knight"}}
-    trainer.fit([{"prompt": "who is who", "reward_model": truth}])
+    with nullcontext() if learns else pytest.raises(CoachError, match="made no update"):
+        trainer.fit([{"prompt": "who is who", "reward_model": truth}])
     rollouts, (step,) = recorder.experiences[0].rollouts, recorder.steps
     assert {rollout.sample.level for rollout in rollouts} == {4}
     assert (step["pairs"], step["accuracy"], step["grad_norm"] > 0) == (0, 0, learns)

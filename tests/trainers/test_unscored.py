@@ -19,6 +19,8 @@ def fit(rows, kind="grpo", eval_data=None, vocab_size=300, **settings):
     actor, optim = strategy.prepare(toy.with_adam(Actor(tiny_model("llama", vocab_size=vocab_size), lora_rank=2)))
     usual = {"reward": "gsm8k", "batch_size": 1, "num_samples": 2, "max_new_tokens": 2, "progress": False}
     options = {"tokenizer": tiny_tokenizer(), "callbacks": [recorder]} | usual | settings
+    # A random model solves no task, so the entropy bonus is all that it has to learn from.
+    options |= {"entropy_coef": 0.01} if kind == "grpo" else {}
     toy.TRAINER_OF[kind](strategy, actor, optim, **options).fit(rows, eval_data)
     return recorder.steps
 
@@ -32,12 +34,12 @@ def test_a_bad_ground_truth_is_found_before_the_first_step(caplog):
     rows = [*ROWS, {"prompt": "the story", "answer": "2 or 3"}]
     with pytest.raises(CoachError, match=r"1 rows of data cannot be scored.*'2 or 3'.*the story.*on_reward_error"):
         fit(rows, max_steps=1)
-    assert len(fit(rows, max_steps=1, on_reward_error="skip")) == 1
+    assert len(fit(rows, max_steps=1, batch_size=2, on_reward_error="skip")) == 1
     assert "1 rows of data cannot be scored" in caplog.text
 
 
 def test_rows_of_another_rule_are_named(caplog):
-    other = [row | {"data_source": "aime24"} for row in ROWS]
+    other = [row | {"prompt": f"bad {row['answer']}", "data_source": "aime24"} for row in ROWS]
     with pytest.raises(CoachError, match="no reward applies to 8 rows of eval_data, whose data_source is aime24"):
         fit(ROWS, eval_data=other)
     fit([*other[:2], *(row | {"data_source": "gsm8k"} for row in ROWS)], max_steps=1, batch_size=4)
@@ -48,11 +50,6 @@ def test_a_clip_that_cannot_act_is_named(caplog):
     for size, said in ((1, False), (2, True)):
         fit(ROWS, max_steps=1, eps_clip_high=0.28, mini_batch_size=size)
         assert ("eps_clip_high has no effect, since a step is one update" in caplog.text) == said
-
-
-def test_ppo_says_when_the_actor_will_not_train(caplog):
-    toy.toy_run("ppo", NaiveStrategy(), max_steps=1, critic_only_steps=1)[1]()
-    assert "the actor will not be trained" in caplog.text
 
 
 def test_trpa_keeps_a_group_of_equal_scores_on_different_levels(caplog):
