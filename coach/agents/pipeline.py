@@ -79,7 +79,7 @@ class IPRPipeline:
 
     def _contents(self) -> Row:
         """What the settings only name."""
-        contents = {name: digest(one) for name, one in (self._inputs.contents | self._learner.contents()).items()}
+        contents: Row = {name: digest(one) for name, one in (self._inputs.contents | self._learner.contents()).items()}
         contents[CONFIG + "pretrain"] = origin.result_settings(loading.load_config(self.config.pretrain))
         return contents | of_code("env", self._inputs.make_env, self._world, not hasattr(self.config, "env_args"))
 

@@ -32,6 +32,8 @@ MAX_FAILURES = 5
 class Trainer(Lifecycle[C]):
     """Trains the (model, optimizer) pairs in `learners`, of which the first is the one that is exported."""
 
+    _skipped: int
+
     # What an algorithm supplies.
 
     def _collect(self, timesteps_pending: int) -> None:

@@ -87,7 +87,7 @@ def of_training(models: Mapping[str, Any], reference: Reference | None, stored: 
 
     `stored` is the identity of a run that is about to be resumed. A model that began it is still that run's own.
     """
-    entries = {}
+    entries: Identity = {}
     for name, model in by_name(models).items():
         if name == "reference" and reference:
             entries[TRAINING + name] = reference.start(stored.get(TRAINING + name))

@@ -48,6 +48,7 @@ class Lifecycle(Generic[C]):
     _store: RunStore
     _hooks: Callbacks
     _progress: ProgressBar
+    _settled: _Settled | None
 
     def __init__(
         self,
@@ -184,7 +185,7 @@ class Lifecycle(Generic[C]):
         self._position = deepcopy(start.position) or Position(
             draws=self._position.draws
         )  # a second `fit` draws new rows
-        self._settled: _Settled | None = None
+        self._settled = None
         self._mid_step, self._is_ending, self._first_step = False, False, self.step
         self._eval_fingerprint = data["eval_data"].fingerprint if "eval_data" in data else None
         if self._position.first.get("eval_data") != self._eval_fingerprint:

@@ -166,7 +166,7 @@ class OnlineTrainer(Trainer[C]):
         config, reference = self.config, self.models.get("reference", self.actor)
         own_functions = any(callable(one) or is_plugin(one) for one in _functions_in(config).values())
         by_levels = hasattr(config, "levels") and any(sample.level for sample in self._samples)
-        if "critic" in self.optimizers or own_functions or by_levels or getattr(config, "entropy_coef", 0):
+        if "critic" in self.optimizers or own_functions or by_levels or vars(config).get("entropy_coef"):
             return True
         is_elsewhere = reference.engine.fingerprint != self.actor.engine.fingerprint
         return is_elsewhere or not all(map(self._alike, by_prompt(self._samples)))

@@ -1,6 +1,7 @@
 """Faults in every stage, and what may change when a run goes on."""
 
 import os
+import re
 import shutil
 import signal
 from collections import Counter
@@ -14,6 +15,7 @@ from coach.errors import CoachError
 from coach.runs import files
 from coach.runs.folder import RunFolder
 from coach.strategies import NaiveStrategy
+from coach.trainers.lifecycle import Lifecycle
 from tests import toy
 from tests.agents import kill_and_resume, lock
 from tests.agents.lock import Lock, expert_row, read
@@ -50,6 +52,7 @@ def test_killed_as_any_result_is_written_it_goes_on_to_the_same_and_repeats_no_s
         commit(staged, path)
 
     monkeypatch.setattr(files, "commit", dying)
+    monkeypatch.setattr(Lifecycle, "_rescue", lambda *_: None)  # a real kill leaves no time to save
     for _ in range(50):
         try:
             lock.run(base, tmp_path, callbacks=[steps], save_steps=2, **SAME)
@@ -59,7 +62,7 @@ def test_killed_as_any_result_is_written_it_goes_on_to_the_same_and_repeats_no_s
     stages = [f"round-1/{name}.json" for name in ("explored", "step_rewards", "pairs", "trained", "validation", "test")]
     others = ["experts.json", "round-0/training/checkpoints/step-4", "round-0/training/model", "model", "results.json"]
     assert set(killed) >= {*stages, *others}
-    assert {written[name] for name in written if name.endswith(".json") and name.count("/") == 1} == {1}
+    assert {written[name] for name in written if re.fullmatch(r"round-\d/\w+\.json", name)} == {1}
     sft = [steps.taken[str(tmp_path / "round-0/training"), step] for step in range(8)]
     assert sft == [1, 1, 2, 2, 1, 1, 2, 2]
     lock.assert_same_run(whole, tmp_path)

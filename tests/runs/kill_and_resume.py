@@ -32,9 +32,10 @@ def check(folder, kills, strategy, seed=0):
     """Gives how many kills there were, and where they fell."""
     write_inputs(folder)
     (folder / "even.py").write_text(REWARD)
+    (folder / "held_out.txt").write_text("the story\ngood\n")
     steps = STEPS_PER_KILL * kills + 2
     settings = {"strategy": strategy, "reward": "{}/even.py:even", "max_steps": steps, "batch_size": 4, "lr": 1e-3}
-    settings |= {"save_steps": 1, "eval_steps": 2, "eval_data": "{}/prompts.txt", "kl_target": 1, "kl_horizon": 16}
+    settings |= {"save_steps": 1, "eval_steps": 2, "eval_data": "{}/held_out.txt", "kl_target": 1, "kl_horizon": 16}
 
     def command(name):
         return launch.torchrun(2, "-m", "coach", "ppo", *flags(folder, **settings, output=folder / name))
