@@ -23,11 +23,6 @@ class PairRows:
     outcome: list[bool]
     """Whether each is an outcome pair."""
 
-    @property
-    def chosen(self) -> list[int]:
-        """How many of each group's continuations, the first ones, are the chosen side."""
-        return [len(group.completions[0]) for group in self.rows]
-
 
 def expert_rows(experts: Sequence[Trajectory], tokenizer: Any, config: DataConfig, limit: int | None) -> Rows[Group]:
     """Rows that train the expert's turns, and not those of the opening."""

@@ -18,9 +18,7 @@ TRIAL_NAME = "zq7name"
 _KEYS, _VALUES = ("zq7a", "zq7b"), ("Zq7first", "Zq7second")
 _ARGUMENTS = dict(zip(_KEYS, _VALUES, strict=True))
 _NAME = r"[\w.-]+"
-_BARE_OBJECT = re.compile(
-    rf'\A\s*(?:{TAG.pattern})?(?=\{{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)"\s*:)', re.DOTALL
-)
+_BARE_OBJECT = re.compile(r'\A\s*(?:<\|\w+\|>)?(?=\{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)"\s*:)', re.DOTALL)
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _REQUOTED = {"\\'": "'", '"': '\\"'}
 
@@ -109,7 +107,9 @@ def _after_name(one: str, write: Write) -> tuple[int, _Read]:
     except ValueError:
         literal = _literal(before_text.removeprefix(before_number), escapes="\\\\" in write({_KEYS[0]: "\\"}))
     # A template may write an id or a content type after the name, and a model may word that otherwise.
-    head = re.compile(rf"({_NAME})[^{{}}()]{{0,{2 * bracket.start()}}}?(?={re.escape(bracket[0])})")
+    head = re.compile(
+        rf"({_NAME})[^{{}}()]{{0,{bracket.start() and bracket.start() + 40}}}?(?={re.escape(bracket[0])})"
+    )
 
     def read(text: str, at: int, tools: Tools) -> _Call:
         named = _matched(head, text, at)

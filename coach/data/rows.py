@@ -56,7 +56,7 @@ class Part(Generic[T]):
     origins: np.ndarray
     """[items] Which of the source's rows each came from, counting from 0. A conversation may give several."""
     report: Report
-    prompts: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.uint64))
+    prompts: np.ndarray
     """[items, 2] The `PromptKey` of each."""
 
     @classmethod

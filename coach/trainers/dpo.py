@@ -78,9 +78,6 @@ class DPOTrainer(OfflineTrainer[DPOConfig]):
         terms = {"dpo_loss": Term(pairs), "sft_loss": Term(sft_count, config.sft_coef)}
         return Objective(groups, terms | pair_terms(pairs), loss, whole_groups=True)
 
-    def _side_lengths(self, groups: list[Group], numbers: Sequence[int]) -> Tensor:
-        return side_lengths(groups)
-
     def _reference_sides(self, groups: list[Group]) -> Tensor:
         """[sides] The reference's log-likelihoods."""
         return sums_of(self._score_reference(groups), side_sizes(groups))

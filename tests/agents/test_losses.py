@@ -70,7 +70,7 @@ def test_loss_and_gradient(tokenizer, kind, template, settings):
     expected.backward()
 
     data = pair_rows(PAIRS, tokenizer, DataConfig(chat_template=template), None)
-    assert data.chosen == ([3, 2, 1, 1, 1] if template is FORGETFUL else [1] * 5)
+    assert [len(group.completions[0]) for group in data.rows] == ([3, 2, 1, 1, 1] if template is FORGETFUL else [1] * 5)
     metrics, gradients = step(kind, data, tokenizer, beta=0.2, sft_coef=0.5, **settings)
     assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
     for name, parameter in policy.named_parameters():
@@ -96,11 +96,13 @@ def test_a_batch_without_outcome_pairs_has_only_the_step_term(tokenizer):
     assert metrics["loss"] == metrics["step_dpo_loss"] == pytest.approx(metrics["dpo_loss"])
 
 
-def test_pairs_that_do_not_fit_are_counted_and_the_rest_keep_their_kind(tokenizer):
-    data = pair_rows(PAIRS, tokenizer, DataConfig(chat_template=TEMPLATE, max_length=30), None)
-    assert data.outcome == [True, True]
-    assert data.rows.report.dropped == {"no two sides within max_length": 3}
-    assert pair_rows(PAIRS, tokenizer, DataConfig(chat_template=TEMPLATE, max_length=5), None) is None
+def test_pairs_that_teach_nothing_are_counted_and_the_rest_fit_and_keep_their_kind(tokenizer):
+    same, config = pair(0, "ab", "ab"), DataConfig(chat_template=TEMPLATE, max_length=30)
+    data = pair_rows([same, *PAIRS], tokenizer, config, None)
+    assert data.outcome == [True, False, False, True, False]
+    assert data.rows.report.dropped == {"both sides are the same": 1}
+    assert max(len(group.prefix) + len(one.ids) for group in data.rows for one in group.continuations) == 30
+    assert pair_rows([same], tokenizer, config, None) is None
 
 
 def test_an_empty_turn_can_be_rejected(tokenizer):
