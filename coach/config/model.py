@@ -32,8 +32,8 @@ class LoraConfig(Config):
     """Which biases train: none, all, or those of the layers with an adapter."""
 
     lora_train_tokens: list[int] | None = None
-    """The ids of tokens whose embeddings train beside the adapters. By default, those that end a reply but that the
-    base never learned."""
+    """The ids of tokens whose embeddings train beside the adapters. By default, a stop token that the base never
+    learned, and the tokens that it cannot tell from it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -135,7 +135,7 @@ class Actor(Scorer):
                 tokenizer = load_tokenizer(base)
                 added, stop_ids = list(tokenizer.added_tokens_decoder), Encoder(tokenizer).stop_ids
         if unlearned := token_rows.untrained(model, {*self.stop_ids, *(stop_ids or ())}):
-            log.info("the base never learned the tokens %s that end a reply, so their embeddings train too", unlearned)
+            log.info("the base never learned to end a reply, so the embeddings of %d tokens train too", len(unlearned))
             token_rows.add(model, unlearned)
         rows = token_rows.of_output_layer(model)
         self._unlearnable = set(token_rows.untrained(model, added)).difference(rows.tokens if rows else ())

@@ -1,7 +1,8 @@
 """Embeddings of single tokens that train beside LoRA.
 
 A base model's end-of-turn token often has the same untrained embedding as hundreds of unused ones. No state of the
-body can then make it likelier than they are, so adapters alone never learn to end a reply.
+body can then make it likelier than they are, so adapters alone never learn to end a reply. The rows of
+all those tokens train, which takes half the steps that its own row alone would.
 """
 
 from collections.abc import Collection, Sequence
@@ -77,16 +78,17 @@ def of_output_layer(model: PreTrainedModel) -> TokenRows | None:
 
 @torch.no_grad()
 def untrained(model: PreTrainedModel, ids: Collection[int]) -> list[int]:
-    """Those of `ids` that the output layer cannot tell from some other token."""
+    """Those of `ids` that the output layer cannot tell from other tokens, and those others."""
     if not isinstance(layer := model.get_output_embeddings(), nn.Linear):
         return []
     weight = stored.data_of(layer.weight)
-    sample, found = weight[:, :: max(1, weight.shape[1] // _COLUMNS)].float(), []
-    for part in torch.tensor(sorted(i for i in set(ids) if 0 <= i < len(weight)), dtype=torch.long).split(64):
+    sample, found = weight[:, :: max(1, weight.shape[1] // _COLUMNS)].float(), set[int]()
+    for part in torch.tensor([token for token in ids if 0 <= token < len(weight)], dtype=torch.long).split(64):
         distances = torch.cdist(sample[part], sample)
         usual = distances.kthvalue(len(weight) * 9 // 10 + 1, keepdim=True).values  # the unused tokens may be many
-        found += part[((distances < _ALIKE * usual).sum(dim=1) > 1).cpu()].tolist()
-    return found
+        alike = distances < _ALIKE * usual
+        found.update(alike[alike.sum(dim=1) > 1].nonzero()[:, 1].tolist())
+    return sorted(found)
 
 
 def _embed(own: TokenRows, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:

@@ -53,7 +53,9 @@ def test_replies_end_in_every_export(tmp_path, tied):
 def test_the_rows_are_part_of_the_adapter_and_not_of_the_reference(tmp_path, family, tied):
     unlearned_base(base := tmp_path / "base", tied, family=family)
     actor, plain = trained(Actor.from_pretrained(base, lora_rank=2)), AutoModelForCausalLM.from_pretrained(base)
-    assert actor.holds_reference and [rows.tokens for rows in token_rows.layers(actor).values()] == [[END]] * (2 - tied)
+    assert actor.holds_reference and [len(rows.tokens) for rows in token_rows.layers(actor).values()] == [129] * (
+        2 - tied
+    )
     torch.testing.assert_close(actor(GROUPS, reference=True), plain_log_probs(plain, GROUPS))
     NaiveStrategy().save_adapter(actor, tmp_path / "adapter")
     NaiveStrategy().save_model(actor, tmp_path / "model")
