@@ -2,7 +2,7 @@
 
 A base model's end-of-turn token often has the same untrained embedding as hundreds of unused ones. No state of the
 body can then make it likelier than they are, so adapters alone never learn to end a reply. The rows of
-all those tokens train, which takes half the steps that its own row alone would.
+all those tokens train, which is quicker than its own row alone.
 """
 
 from collections.abc import Collection, Sequence

@@ -7,8 +7,10 @@ from coach.config.sampling import SamplingConfig
 from coach.models import Actor, families
 from coach.sampling.sampler import ActorSampler, Request
 from coach.strategies.world import World
+from tests import toy
+from tests.cli.test_offline import coach, jsonl
 from tests.models.reference import plain_log_probs, rows_of, some_groups
-from tests.tiny import tiny_config, tiny_model
+from tests.tiny import tiny_config, tiny_folder, tiny_model
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "factor": 4.0}
 SCALED = {
@@ -38,6 +40,14 @@ def scaled(kind):
 def test_the_length_limit_follows_the_scaling(positions, rope, limit):
     config = tiny_config("qwen2", max_position_embeddings=positions, rope_scaling=dict(rope))
     assert families.position_limit(config) == limit
+
+
+def test_rows_four_times_as_long_are_read_under_yarn(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    folder = tiny_folder(tmp_path / "base", "qwen2", max_position_embeddings=16, rope_scaling=yarn)
+    data = jsonl(tmp_path / "a.jsonl", [{"prompt": "1" * 60, "completion": "234"}])
+    coach("sft", pretrain=folder, data=data, output=tmp_path / "run", report=False)
+    assert toy.logged(tmp_path / "run")[0]["tokens"] == 4
 
 
 @pytest.mark.parametrize("kind", SCALED)
