@@ -96,7 +96,8 @@ def test_a_dry_run_finds_mistakes_in_rewards(command, gpt2_folder, flags, messag
 @pytest.mark.parametrize("flag", ["--dry_run", "--max_steps=1"])
 def test_rows_that_no_rule_scores_get_one_warning(command, tmp_path, caplog, flag):
     (tmp_path / "more.jsonl").write_text(json.dumps({"prompt": "the film", "data_source": "kk"}))
-    command("grpo", flag, "--data", "more.jsonl", "--reward", "gsm8k", "--max_new_tokens", 1, "--report", "false")
+    flags = ["--max_new_tokens", 1, "--entropy_coef", 0.01, "--report", "false"]  # every cut response scores 0
+    command("grpo", flag, "--data", "more.jsonl", "--reward", "gsm8k", *flags)
     assert caplog.text.count("no reward applies to 1 rows of data, whose data_source is kk") == 1
 
 
