@@ -3,12 +3,14 @@
 import json
 import re
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import yaml
 
 from coach import CoachError
 from coach.cli.flags import parse_settings
+from coach.cli.main import COMMANDS
 from coach.config.commands.training import GRPOCommand
 from coach.config.documents import dump_document
 
@@ -107,6 +109,14 @@ def test_some_settings_can_be_taken_from_another_commands_config(config):
     stored = config("max_turns: 3\nseed: 4\nsft_lr: 1")
     assert (parsed(f"{stored}:max_turns").max_turns, parsed(f"{stored}:max_turns").seed) == (3, 42)
     assert refusal(f"{stored}:max_turns,lr").endswith("c.yaml has no lr")
+
+
+@pytest.mark.parametrize("command", ["sft", "grpo", "agent"])
+def test_a_config_that_a_run_of_format_1_stored_still_opens(command):
+    path = Path(__file__).with_name("format1") / f"{command}.yaml"
+    stored = {name: value for name, value in yaml.safe_load(path.read_text()).items() if name != "versions"}
+    found = asdict(parse_settings(COMMANDS[command].settings, [f"--config={path}"], prog="", description=""))
+    assert {name: found[name] for name in stored} == stored
 
 
 def test_a_key_twice_is_refused(config):

@@ -1,0 +1,67 @@
+dry_run: false
+dry_run_ranks: null
+dry_run_gpu_gib: null
+check_memory: true
+callback: []
+callback_args: {}
+strategy: auto
+precision: auto
+seed: 42
+initial_scale: null
+timeout: 1800
+deterministic: false
+tf32: false
+offload: false
+offload_parts: []
+lr: 2.0e-05
+adam_beta1: 0.9
+adam_beta2: 0.999
+adam_eps: 1.0e-08
+weight_decay: 0.0
+max_length: null
+max_prompt_length: null
+chat_template: null
+chat_template_kwargs: {}
+system_prompt: null
+encoding: utf-8
+columns: {}
+prompt_file: null
+max_rows: null
+eval_ratio: null
+action_weight: 1.0
+output: o
+batch_size: 32
+max_steps: null
+epochs: null
+micro_batch_tokens: 4096
+max_grad_norm: 1.0
+lr_schedule: constant
+warmup_steps: 0
+warmup_ratio: 0.0
+min_lr_ratio: 0.0
+eval_steps: null
+save_steps: 100
+keep_checkpoints: 2
+progress: true
+report: true
+data:
+- b
+eval_data: []
+resume_from: null
+lora_rank: 0
+lora_alpha: null
+lora_targets: []
+lora_train_modules: []
+lora_train_bias: none
+quantize: null
+router_aux_loss_coef: null
+pretrain: a
+from_scratch: false
+gradient_checkpointing: false
+versions:
+  python: 3.11.7
+  coach: 0.1.0
+  torch: 2.13.0+cpu
+  transformers: 5.27.1
+  datasets: 5.2.0
+  colossalai: 0.3.6
