@@ -76,4 +76,5 @@ def _torchrun() -> list[str]:
 
 def _short(program: str) -> str:
     """Its name alone, if the shell finds it by that."""
-    return name if shutil.which(name := Path(program).name) == program else program
+    found = shutil.which(name := Path(program).name)
+    return name if found and Path(found).parent.resolve() == Path(program).parent.resolve() else program

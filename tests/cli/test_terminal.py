@@ -113,14 +113,15 @@ def test_a_repeated_list_adds_up_and_replaces_the_configs(tmp_path):
     assert (settings.reward, settings.reward_weights) == (["kk", "math"], [1, -2])
 
 
-def test_a_run_opens_with_a_summary_and_closes_with_what_it_wrote_and_a_command_that_works(
-    sft, gpt2_folder, tmp_path, capsys
-):
+def test_a_run_opens_with_a_summary_and_closes_with_what_it_wrote_and_a_command_that_works(sft, tmp_path, capsys):
     sft()
     lines, run = capsys.readouterr().err.splitlines(), tmp_path / "my run"
-    assert lines[0] == f"actor: {gpt2_folder}, with {tiny_model('gpt2').num_parameters():,} parameters to train"
+    assert lines[0] == f"actor: GPT2LMHeadModel, with {tiny_model('gpt2').num_parameters():,} parameters to train"
     assert lines[1].startswith(f"data: {len(ROWS)} rows of ")
     assert lines[2] == f"2 steps under naive, in fp32, on 1 x cpu, into {run}"
+    lead, _, command = lines.pop(3).partition(": ")
+    assert lead == "If it ends early, to go on"
+    assert arguments_of(command) == ["sft", "--config", f"{run}/config.yaml", "--output", str(run)]
     assert re.fullmatch(r"step 1/2: loss [\d.]+, \d\d:\d\d left", lines[3])
     written = [f"  {run / name}" for name in ("model", "metrics.jsonl", "report.html", "checkpoints/step-2")]
     assert lines[5:11] == ["Finished at step 2. Wrote:", *written, "Next:"]
@@ -146,7 +147,7 @@ def test_a_terminal_gets_one_bar_which_ends_before_an_error(sft, monkeypatch):
         sft()
     (bar,) = [line for line in terminal.getvalue().split("\n") if "\r" in line]
     assert re.search(r"2/2 \[\d\d:\d\d<\d\d:\d\d.*loss", bar.split("\r")[-1])
-    assert terminal.getvalue().endswith(f"{bar}\n")
+    assert f"{bar}\nThe run ends on an error" in terminal.getvalue()
 
 
 def test_a_terminal_without_a_size_gets_lines(sft, monkeypatch):

@@ -45,8 +45,9 @@ class Vault(Lock):
     def step(self, message):
         if self.task == 17:
             open(__file__ + self.key)
-        step = super().step(message)
-        return step if step.done else Step([{"role": "user", "content": self.url[-len("Zq7xxxx@db") :]}])
+        if super().step(message).done:
+            return Step(reward=sum(message["content"].encode()) % 7, done=True)
+        return Step([{"role": "user", "content": self.url.rpartition(":")[2]}])
 
 class Notify(Callback):
     def __init__(self, token): ...
