@@ -16,7 +16,8 @@ _ONLY_IF_ANY = (
     "eval_ending/error",
     "eval_checker_timeouts",
     "eval_tool_errors",
-    "eval_cut_turns", "eval_retried_rewards",
+    "eval_cut_turns",
+    "eval_retried_rewards",
 )
 
 

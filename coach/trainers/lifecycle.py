@@ -182,9 +182,8 @@ class Lifecycle(Generic[C]):
 
     def _begin(self, earlier: Earlier, start: Start, plan: Plan, data: Mapping[str, Any]) -> None:
         self._span, self._stop_wish = start.schedule, False
-        self._position = deepcopy(start.position) or Position(
-            draws=self._position.draws
-        )  # a second `fit` draws new rows
+        # A second `fit` draws new rows.
+        self._position = deepcopy(start.position) or Position(draws=self._position.draws)
         self._settled = None
         self._mid_step, self._is_ending, self._first_step = False, False, self.step
         self._eval_fingerprint = data["eval_data"].fingerprint if "eval_data" in data else None
@@ -251,10 +250,8 @@ class Lifecycle(Generic[C]):
             self._store.rewind(self.step)
         self._store.wrap_up(exported=True, again=False)
         if self._world.rank == 0:
-            again = " Its model is written again." * missing
-            say(
-                f"The run in {self.config.output} is finished, at step {self.step}.{again} Ask for more steps to go on."
-            )
+            done = f"The run in {self.config.output} is finished, at step {self.step}."
+            say(f"{done}{' Its model is written again.' * missing} Ask for more steps to go on.")
 
     def _rescue(self, error: BaseException) -> None:
         """Save what an error has left intact, and say how to go on. A second Ctrl-C asks for no more waiting."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from coach.errors import CoachError
 from coach.plugins import is_plugin, load_plugin, users_code
+from coach.watchdog import Wait
 
 PolicyLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From one response's log-probabilities, old log-probabilities and advantages, all [tokens], to each token's loss."""
@@ -23,10 +24,11 @@ def load_policy_loss(spec: str | PolicyLoss) -> PolicyLoss | None:
 
 def per_response(function: PolicyLoss, tensors: tuple[Tensor, ...], lengths: list[int]) -> Tensor:
     """[tokens] `function` on each response's part of `tensors`. One number stands for each of its tokens."""
+    responses = list(zip(*(tensor.split(lengths) for tensor in tensors), strict=True))
+    with Wait("the policy_loss"), users_code("the policy_loss failed"):
+        given = [function(*parts) for parts in responses]
     losses = []
-    for parts in zip(*(tensor.split(lengths) for tensor in tensors), strict=True):
-        with users_code("the policy_loss failed"):
-            loss = function(*parts)
+    for parts, loss in zip(responses, given, strict=True):
         if not (isinstance(loss, Tensor) and loss.requires_grad and loss.shape in ((), parts[0].shape)):
             raise CoachError(
                 f"the policy_loss gave {loss!r} for a response of {len(parts[0])} tokens. It must give a tensor that "

@@ -10,6 +10,7 @@ from tests.agents import lock
 from tests.tiny import tiny_model, tiny_tokenizer
 
 _QUESTIONS = [{"prompt": "the answer is", "answer": "4", "data_source": "gsm8k"}] * 2
+_HELD_OUT = [row | {"prompt": "the film is"} for row in _QUESTIONS]
 
 
 def metrics(folder):
@@ -17,18 +18,18 @@ def metrics(folder):
     sampling = {"tokenizer": tokenizer, "max_new_tokens": 2, "batch_size": 2}
     with_rule = sampling | {"reward": ["gsm8k", toy.even_share], "num_samples": 2}
     in_lock = sampling | {"reward": None, "env": lock.Lock, "chat_template": lock.TEMPLATE}
-    questions = {"data": _QUESTIONS, "eval_data": _QUESTIONS}
+    questions = {"data": _QUESTIONS, "eval_data": _HELD_OUT}
 
     def rows(kind):
-        return {"data": toy.rows_for(kind, 2), "eval_data": toy.rows_for(kind, 2)}
+        return {"data": toy.rows_for(kind, 2), "eval_data": toy.rows_for(kind, 2, seed=1)}
 
     runs = [
         ("sft", {"family": "qwen3_moe", "precision": "fp16", "lora_rank": 2, "report": True}, rows("sft")),
         ("rm", {}, rows("rm")),
         ("dpo", {}, rows("dpo")),
-        ("ppo", with_rule, {"prompts": _QUESTIONS, "eval_data": _QUESTIONS, "ptx_data": toy.rows_for("sft", 2)}),
+        ("ppo", with_rule, {"prompts": _QUESTIONS, "eval_data": _HELD_OUT, "ptx_data": toy.rows_for("sft", 2)}),
         ("grpo", with_rule | {"entropy_coef": 0.1}, questions),
-        ("grpo", in_lock, {"data": [0, 1], "eval_data": [8]}),
+        ("grpo", in_lock | {"entropy_coef": 0.1}, {"data": [0, 1], "eval_data": [8]}),
         ("trpa", with_rule, questions),
     ]
     for number, (kind, settings, data) in enumerate(runs):

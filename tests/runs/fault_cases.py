@@ -118,11 +118,15 @@ def failing_on_one_rank(folder, where, name):
     return error, saved, toy.same_bits(run("broken", fails=False), run("whole", fails=False))
 
 
-def slow_rank():
-    """A callback and a reward each take rank 1 longer than the timeout. Gives what this rank logged meanwhile."""
+def slow_rank(folder):
+    """A callback and a reward each hold rank 1 until rank 0 has waited past the timeout. Gives what a rank logged."""
+    said = folder / "waits"
+    said.mkdir(exist_ok=True)
 
     def dawdle():
-        time.sleep(6 * strategy.rank)
+        enough, deadline = len([*said.iterdir()]) + 3, time.monotonic() + 60  # one line in 1.5 seconds
+        while strategy.rank and len([*said.iterdir()]) < enough and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     class Slow(Callback):
         def on_learn_batch_start(self):
@@ -136,7 +140,9 @@ def slow_rank():
     _, fit = toy.toy_run("grpo", strategy, max_steps=1, mini_batch_size=12, reward=reward, callbacks=[Slow()])
     with (
         mock.patch.object(watchdog, "REMINDER_SECONDS", 1),
-        mock.patch.object(heartbeat.log, "error") as logged,
+        mock.patch.object(
+            heartbeat.log, "error", side_effect=lambda *_: (said / str(time.time_ns())).touch()
+        ) as logged,
         mock.patch.object(world._heartbeat, "timeout", 3),
     ):
         fit()
@@ -183,7 +189,7 @@ def cases(folder):
     yield ("failing_callback",), failing_callback
     for where, name in (("reward", "colossalai_zero2"), ("loss", "fsdp")):
         yield ("failing", where), partial(failing_on_one_rank, folder, where, name)
-    yield ("slow_rank",), slow_rank
+    yield ("slow_rank",), partial(slow_rank, folder)
     for name in toy.STRATEGIES[1:]:
         for lora_rank in (0, 2):
             yield ("chained", name, lora_rank), partial(chained, name, lora_rank)

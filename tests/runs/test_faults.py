@@ -76,8 +76,8 @@ def test_a_users_error_on_one_rank_leaves_a_sharded_checkpoint_of_the_step_befor
 
 def test_a_rank_that_is_slow_in_a_users_code_is_named_and_outlasts_the_timeout(faults):
     waiting, slow = faults("slow_rank")
-    assert re.fullmatch(r"rank 0 has waited .* seconds for rank 1, which is still at work", waiting[0])
-    assert not slow
+    assert sum(bool(re.fullmatch(r"rank 0 has waited .* for rank 1, which is still at work", s)) for s in waiting) >= 4
+    assert not any("for rank 1" in line for line in slow)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])

@@ -1,6 +1,7 @@
 """Each online trainer learns a toy task from the rule `gsm8k`, with its default settings but for the rate."""
 
 from copy import deepcopy
+from unittest import mock
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -29,12 +30,14 @@ def accuracies(kind, seed, lr, steps):
     (recorder := toy.Recorder()).on_evaluate = lambda metrics, samples: found.append(metrics["eval_accuracy"])
     settings = {"tokenizer": PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>"), "progress": False}
     settings |= {"max_steps": steps, "max_new_tokens": 1, "eval_samples": 50, "callbacks": [recorder]}
+    settings["stop_token_ids"] = list(range(len(WORDS)))  # a response that is cut off has no answer
     if kind == "ppo":
         critic, critic_optim = strategy.prepare((critic, make_optimizer(critic, OptimizerConfig(lr=lr))))
         trainer = PPOTrainer(strategy, actor, critic, "gsm8k", reference, optim, critic_optim, **settings)
     else:
         trainer = toy.TRAINER_OF[kind](strategy, actor, optim, reward="gsm8k", reference=reference, **settings)
-    trainer.fit(ROWS, eval_data=ROWS)
+    with mock.patch("coach.data.loading.apart_from", lambda train, _: train):  # it is to learn these very rows
+        trainer.fit(ROWS, eval_data=ROWS)
     return found
 
 
