@@ -63,7 +63,7 @@ def _torchrun() -> list[str]:
         parent = os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")[:-1]
         own = [*_script(), *sys.argv[1:]]
         words = parent[: -len(own)]
-        if parent[-len(own) :] == own and {"torchrun", "torch.distributed.run"} & {Path(w).name for w in words[1:3]}:
+        if parent[-len(own) :] == own and any(word.endswith(("torchrun", ".distributed.run")) for word in words[1:3]):
             program, *options = words[1:] if Path(words[1]).name == "torchrun" else words
             return [_short(program), *options]
     # Without /proc, or behind a wrapper, the variables that torchrun sets say the same.
