@@ -31,6 +31,7 @@ class DPOTrainer(OfflineTrainer[DPOConfig]):
     """
 
     _defaults = DPOConfig()
+    _reference: Reference
 
     def __init__(
         self,
