@@ -6,7 +6,7 @@ from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal
 from typing import Any
 
 from coach.rewards.base import Verdict
-from coach.rewards.replies import Answer, final_answer, marked_answer
+from coach.rewards.replies import Answer, final_answer, is_formula, marked_answer
 from coach.rewards.rule import Rule
 
 CORRECT, WRONG, UNANSWERED = Verdict(1.0, 1), Verdict(0.0, 2), Verdict(0.0, 3)
@@ -33,6 +33,8 @@ _FRACTION = re.compile(r"(\d ?)?\\frac(?:\{(-?[\d.]++)\}|(\d))(?:\{([\d.]++)\}|(
 _UNIT = re.compile(r"\\(?:text|mathrm|mbox)\{[^{}]*+\}(?:\^\{?\d\}?)?")
 _SCALE_IN_TEXT = re.compile(rf" ?\\text\{{ ?({'|'.join(SCALES)})")
 _EXPONENT_OF_UNIT = re.compile(r"(?<=[a-zA-Z])\^\{?\d\}?")
+_SPACED_MINUS = re.compile(r"^\s*+- ")
+_OPERATION = re.compile(r"\\(?:sqrt|pi)|π|\d(?:, |(?<!10)\^\{?| ?[*\N{MULTIPLICATION SIGN}] ?(?!10)| ?\+ ?| - )-?\d")
 
 # With a fixed precision long digits cost nothing more, and without traps 1/0 is just wrong.
 _EXACT = Context(prec=2000, Emax=MAX_EMAX, Emin=MIN_EMIN, traps=[])
@@ -46,7 +48,7 @@ class GSM8K(Rule):
     _unanswered = UNANSWERED
 
     def _read_truth(self, value: Any) -> Decimal | None:
-        text = written(value)
+        text = _SPACED_MINUS.sub("-", written(value))
         numbers = _stated(marked) if (marked := marked_answer(text)) else list(_NUMBER.finditer(_plain(text)))
         return _readings(numbers[0])[0] if len(numbers) == 1 else None
 
@@ -62,10 +64,11 @@ def written(truth: Any) -> str:
 
 
 def in_ascii(text: str) -> str:
-    """With LaTeX in place of superscripts and of fractions such as ½, and plain minus signs and spaces."""
+    """With LaTeX in place of superscripts, roots and fractions such as ½, and plain minus signs."""
     text = re.sub("[⁺⁻]?[⁰¹²³⁴⁵⁶⁷⁸⁹]++", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda found: _as_fraction(found[0]), text)
-    return text.replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"√(?:(\d++(?:\.\d++)?|[a-z])|\(([^()]*+)\))", r"\\sqrt{\1\2}", text)
+    return re.sub(r"\N{MINUS SIGN}|\N{EN DASH}(?=\d)", "-", text)
 
 
 def _as_fraction(character: str) -> str:
@@ -83,10 +86,14 @@ def _plain(text: str) -> str:
 
 
 def _stated(answer: Answer) -> list[re.Match[str]]:
-    """The number that an answer gives, or all that it offers with "or"."""
+    """The number that an answer gives, or all that it offers with "or". A list or an expression is no one number."""
     text = _SCALE_IN_TEXT.sub(r" \1\\text{", _plain(answer.text)).replace("\\text{ or }", " or ")
-    text = _EXPONENT_OF_UNIT.sub("", text.rpartition("=")[2] if answer.form == "statement" else text)
+    text = _EXPONENT_OF_UNIT.sub("", text if answer.form == "line" else text.rpartition("=")[2])
     text = bare if re.search(r"\d", bare := _UNIT.sub(" ", text)) else text
+    if answer.form != "line" and is_formula(text):
+        text = _SPACED_MINUS.sub("-", text)
+        if _OPERATION.search(text):
+            return []
     numbers = list(_NUMBER.finditer(text))
     if answer.form != "statement":
         numbers.reverse()

@@ -30,21 +30,33 @@ _RETRACTION = re.compile(
     r"(?:(?:wait|no|hmm|oops|oh|but|actually|sorry)\b[ ,.!-]{0,4}+){0,3}"
     r"(?:(?:that|this)(?:'s| is| was) (?:wrong|incorrect|a mistake|not (?:right|correct))|scratch that"
     r"|I(?:'ve| have)? made (?:a mistake|an error)|let me (?:redo|recompute|recalculate|try again|start over)"
+    r"|I mis(?:read|calculated|counted|understood)|correction(?=\**:)"
     r"|I (?:give up|(?:do not|don't) know|(?:cannot|can't) (?:solve|answer)))"
     r"|no[,.] (?:wait|wrong)|wait[,.]? no|actually,? it(?:'s| is)(?= [-$\\\d]))\b",
     re.IGNORECASE,
 )
 _STATEMENT = re.compile(
-    r"(?P<supposed>\b(?:if|whether|suppose|assume|maybe|perhaps) (?:that )?)?"
-    r"(?:\b(?:the|my|our|final|correct) answer(?: to [\w ]{1,30}?)? (?:is|should be|must be)\b|\banswer\**+ ?[:=])"
-    r"[\s*:]*+(?:(?:about|approximately|exactly|therefore|thus),? )?",
+    r"(?P<supposed>\b(?:if|whether|suppose|assume|maybe|perhaps) (?:that )?"
+    r"|\b(?:check|verify|confirm)(?:ing)? (?:the|my|our|this) (?:final )?)?"
+    r"(?:\b(?:the|my|our|final|correct) answer(?: to [\w ]{1,30}?)? (?:is|should be|must be)\b|\banswer[*\"]*+ ?[:=])"
+    r"[\s*:\"]*+(?:(?:about|approximately|exactly|therefore|thus),? )?",
     re.IGNORECASE,
 )
 _HASHES = re.compile(r"(?<!#)#{4,}+[\s*:]*+")
 _HEADING = re.compile(r"\d++\*{0,2}[.):]\*{0,2} \S")
 _STARTS_AS_MATHS = re.compile(r"[-+\N{MINUS SIGN}(]?\.?[\d$€£\\½¼¾]")
 _DISPLAYED = re.compile(r"\\\[(?:[^\\]|\\[^][])*+\\\]|\$\$[^$]*+\$\$")
-_CLAUSE_END = re.compile(r"(?<!\\)[.;!](?:\s|$)|\n|,? (?:because|since|as|which|so|but)\b| \((?=[a-z]{2})|</answer>")
+_CLAUSE_END = re.compile(
+    r'(?<!\\)[.;!](?:\s|$)|[\n"]|,? (?:because|since|as|which|so|but)\b| \((?=[a-z]{2})|</answer>'
+    r"|(?<=[\d*]) \((?=[\d$])"
+)
+_BETWEEN_BOXES = re.compile(r"(?:[ $,]|\\[() ]|\\quad|and|or|\\text\{ ?(?:and|or) ?\}){1,12}+")
+_WORD = re.compile(
+    r"\b(?!(?:sqrt|sin|cos|tan|log|exp)\b)[a-zA-Z]{3}|\b(?i:is|it|so|we|to)[ ,]|^\w: "
+    r"|[^\W\d_a-zA-Z\u00b2-\u00be\u0370-\u03ff]{2}"  # another script than Latin or Greek
+)
+_ASIDE = re.compile(r"[\W_]{0,4}+(?:note|check|verification|explanation)\**:", re.IGNORECASE)
+_DENIED_OR_TAG = re.compile(r"\bnot \$?-?\d[\d.,/]*+\$?|</?[a-zA-Z_]{3,20}>")
 _COURTESY = re.compile(
     r"\b(?:hope|let me know|feel free|thanks?|correct|done|(?:that|this)(?:'s| is) (?:the|my))\b", re.IGNORECASE
 )
@@ -107,13 +119,13 @@ def marked_answer(text: str) -> Answer | None:
         inside, _, after = text.rpartition("<answer>")[2].partition("</answer>")
         if inside := inside.strip():
             return marked_answer(after) or marked_answer(inside) or Answer(inside, "box")
-    boxed, end = _last_box(text)
+    boxed, end = _last_boxes(text)
     last_line = text.rfind("\n")
     starts = [found.end() for found in _HASHES.finditer(text, end)]
     starts += [found.end() for found in _STATEMENT.finditer(text, end) if not found["supposed"]]
     for start in sorted(starts, reverse=True)[:20]:
         closed = _CLAUSE_END.search(text, start + 1)
-        clause = text[start : closed.start() if closed else None].strip("* ")
+        clause = text[start : closed.start() if closed else None].strip("*, ")
         # With more lines below, "#### 2. Add them up" is a heading, and "Answer: 3 + 4 = 7" the start of the work.
         goes_on = start <= last_line and (_HEADING.match(text, start) or re.match(r"[^=\d]*+\d[^=]*+=", clause))
         if not goes_on and (_STARTS_AS_MATHS.match(clause) or (start > last_line and is_formula(clause) and not end)):
@@ -124,13 +136,26 @@ def marked_answer(text: str) -> Answer | None:
 def is_formula(text: str) -> bool:
     """Whether `text` has no word outside LaTeX's commands."""
     bare = re.sub(r"\\(?:text|mathrm|mbox|begin|end)\w*+\{[^{}]*+\}|\\[a-zA-Z]++", " ", text)
-    return bool(text.strip()) and not re.search(r"\b(?!(?:sqrt|sin|cos|tan|log|exp)\b)[a-zA-Z]{3}|\b(?:is|it) ", bare)
+    return bool(text.strip()) and not _WORD.search(bare)
 
 
 def _normalised(text: str) -> str:
     """With one spelling of a box, and each displayed formula on one line."""
-    text = re.sub(r"\\(?:boxed|fbox) ?\{", lambda _: BOX, text.rstrip())
+    text = re.sub(r"\\(?:boxed|fbox) ?\{", lambda _: BOX, text).replace(BOX + "}", "").rstrip()
     return _DISPLAYED.sub(lambda formula: formula[0].replace("\n", " "), text)
+
+
+def _last_boxes(text: str) -> tuple[str, int]:
+    """What the last box holds and where it ends. Boxes with only a comma, "and" or "or" between them are one list."""
+    boxed, end = _last_box(text)
+    listed = [boxed]
+    while end and len(listed) < 20:
+        text = text[: text.rindex(BOX)]
+        boxed, closed = _last_box(text)
+        if not closed or not _BETWEEN_BOXES.fullmatch(text, closed):
+            break
+        listed.insert(0, boxed)
+    return ", ".join(dict.fromkeys(listed)), end
 
 
 def _last_box(text: str) -> tuple[str, int]:
@@ -144,11 +169,23 @@ def _last_box(text: str) -> tuple[str, int]:
 
 
 def _last_line(text: str) -> str:
-    """Not counting a closing courtesy, or a line of Markdown's marks."""
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    while lines and not re.search(r"\d", lines[-1]) and (_COURTESY.search(lines[-1]) or not lines[-1].strip("`*-_#")):
-        lines.pop()
-    return "".join(lines[-1:])
+    """The last line that is no afterthought, or the result that it sets in bold, without the numbers that it denies."""
+    lines = [line.strip() for line in _DENIED_OR_TAG.sub("", text).splitlines() if line.strip()] or [""]
+    line = next((line for line in reversed(lines) if not _is_afterthought(line)), lines[0])
+    parts = line.split("**")
+    for at in reversed(range(1, len(parts) - 1, 2)):
+        bold, after = parts[at], parts[at + 1]
+        # "**Step 2:**" is a label, and 2**3 a power.
+        if re.search(r"\d", bold) and not re.search(r":\s*$|^Step", bold) and not re.match(r"[:\w(]", after):
+            return line if "=" in "".join(parts[at + 1 :]) else bold
+    return line
+
+
+def _is_afterthought(line: str) -> bool:
+    """A note, a check, a closing courtesy, or a line of Markdown's marks."""
+    return bool(
+        _ASIDE.match(line) or not line.strip("`*-_#") or (_COURTESY.search(line) and not re.search(r"\d", line))
+    )
 
 
 def _opening_in(text: str) -> str:

@@ -53,6 +53,24 @@ def test_the_final_answer_counts_in_each_usual_form_and_abandoned_work_does_not(
         "The answer is NEW eggs in OLD days",
         "If the answer is OLD, nothing adds up.\nSo she has NEW eggs.",
         "\\boxed {NEW} and not OLD",
+        "So she runs **NEW meters** in OLD days.",
+        "**Step OLD:** she has NEW eggs.",
+        "She has **OLD** - 3 = NEW eggs.",
+        "First OLD.\n### Final Answer\n**NEW**",
+        "She has NEW eggs, not OLD.",
+        "She has NEW eggs.\n\n*Note:* it would be OLD without the cake.",
+        "\\boxed{NEW}\nLet's verify our answer: OLD - 3 fits.",
+        "\\boxed{NEW}\nIt is in \\boxed{} as asked, unlike OLD.",
+        "\\boxed{OLD}\nWait, I misread the problem.\nShe has NEW eggs.",
+        "\\boxed{OLD}\n**Correction:** she has NEW eggs.",
+        "The answer is NEW (OLD - 3).",
+        '{"answer": "NEW", "steps": OLD}',
+        '{"answer": NEW, "steps": OLD}',
+        "<SOLUTION>\nNEW\n</SOLUTION>",
+        "First OLD.\nSo NEW.",
+        "First OLD.\nA: NEW",
+        "First OLD.\n所以答案是 NEW",
+        "\\boxed{OLD - 3 = NEW}",
         "<thinking>\\boxed{OLD}</thinking>NEW",
         "[THINK]\\boxed{OLD}[/THINK]NEW",
         "<|channel>thought\n\\boxed{OLD}<channel|>NEW<turn|>",
@@ -68,6 +86,10 @@ def test_the_final_answer_counts_in_each_usual_form_and_abandoned_work_does_not(
         "She starts with 12 eggs.\nThe rest is beyond me.",
         "\\boxed{12}. No, wrong.",
         "The answer is 12 or 15.",
+        "The answer is not 12.",
+        "It is $\\boxed{15}$, $\\boxed{12}$.",
+        "It is $\\boxed{15}$ or $\\boxed{12}$.",
+        *(f"\\boxed{{{other}}}" for other in ("15, 12", "3 + 12", "2^{12}", "\\sqrt{12}", "12\\pi")),
         [{"role": "assistant", "content": "", "reasoning_content": "\\boxed{12}"}],
         [{"role": "assistant", "content": "I check 12", "tool_calls": [{}]}],
     ]
@@ -106,6 +128,7 @@ def test_numbers_are_equal_in_any_notation_and_unequal_at_any_magnitude(rule):
         ["-3.2e-19", "-32 \\cdot 10^{-20}", "-0.00000000000000000032"],
         ["2.5", "5/2", "\\frac52", "2\\frac{1}{2}", "2½", "2.50"],
         ["1e-400", "10^{-400}"],
+        ["-0.5", "- \\frac{1}{2}", "\N{EN DASH}0.5"],
     ]
     cases = [(f"\\boxed{{{other}}}", first, 1) for first, *others in equal for other in others]
     cases += [(f"\\boxed{{{first}}}", other, 1) for first, *others in equal for other in others]
@@ -151,6 +174,10 @@ def test_math_compares_the_numbers_inside_expressions_likewise():
     cases = [(f"\\boxed{{{answer}}}", *rest) for answer, *rest in cases]
     cases += [("The answer is x^2 + 1.", "1 + x^2", 1), ("<answer>\\sqrt{8}</answer>", "2\\sqrt2", 1)]
     cases += [("The answer is $1$, $2$ and $3$.", "3, 2, 1", 1), ("The answer is $x = 2$.\nDone.", "2", 1)]
+    cases += [
+        ("The roots are \\(\\boxed{1}\\) and \\(\\boxed{2}\\).", "2, 1", 1),
+        ("The answer is 2√3.", "\\sqrt{12}", 1),
+    ]
     assert not wrongly_graded("math", cases)
 
 
