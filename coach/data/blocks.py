@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coach.data.cells import brief, fold, is_blank, is_media, refuse_media, to_list, to_object, to_text
-from coach.data.marks import Piece, combined, pop_marks
+from coach.data.marks import MARKS, Piece, combined, pop_marks
 from coach.data.records import Message
 from coach.errors import CoachError
 
@@ -159,4 +159,5 @@ def _has_media_type(part: Mapping[Any, Any]) -> bool:
 def _is_block(part: Any) -> bool:
     if not isinstance(part, Mapping):
         return False
-    return bool(kind_of(part)) or _has_media_type(part) or (part.get("type") is None and "text" in part)
+    untyped_text = {key for key, value in part.items() if value is not None} - MARKS == {"text"}
+    return bool(kind_of(part)) or _has_media_type(part) or untyped_text

@@ -7,7 +7,7 @@ from typing import Any
 
 from coach.data import id_rows, summaries
 from coach.data.cells import fold, is_blank, is_media
-from coach.data.marks import MARKS
+from coach.data.marks import LABELS, MARKS
 from coach.data.records import check_columns
 from coach.errors import CoachError
 
@@ -32,7 +32,6 @@ TOOLS = ("tools", "functions", "available_tools")
 CONTEXTS = ("context", "contexts", "passage", "paragraph", "document", "article")
 SETTINGS = (*TOOLS, "chat_template_kwargs", "enable_thinking")
 """What goes to the chat template beside the messages."""
-LABELS = ("label", "kto_tag")
 
 # Rewards get these columns under these spellings, and any other as the file spells it.
 _FOLDED = {*PROMPTS, *REPLIES, *summaries.COLUMNS, "chosen", "rejected", "text", "input", "history", "system", "tools"}
@@ -72,7 +71,7 @@ class Columns:
 
     def is_known(self, name: str) -> bool:
         """Whether a layout is recognised by a column of this name."""
-        return _snake_case(name) in _KNOWN or fold(name) in self._ours
+        return snake_case(name) in _KNOWN or fold(name) in self._ours
 
     def header(self, keys: tuple[Any, ...]) -> Header:
         """What these names mean. Most rows of a file have the same ones."""
@@ -95,7 +94,7 @@ class Columns:
             into[name] = key
         by_fold: dict[str, Any] = {}
         for name in sorted(named, key=lambda name: name not in _FOLDED):
-            by_fold.setdefault(_snake_case(name), named[name])
+            by_fold.setdefault(snake_case(name), named[name])
         by_fold |= mapped
         media, marks = [*filter(is_media, named)], [name for name in by_fold if name in MARKS or name in LABELS]
         return Header(named | mapped, by_fold, mapped, media, marks)
@@ -144,6 +143,6 @@ class Row:
         return (*columns, *sorted(self.unread_keys))
 
 
-def _snake_case(name: str) -> str:
+def snake_case(name: str) -> str:
     """`System Prompt` and `systemPrompt` are `system_prompt`."""
     return fold(name) if fold(name) in _KNOWN else _WORD_GAP.sub("_", name.strip()).lower()

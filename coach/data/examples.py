@@ -25,6 +25,7 @@ class ExampleEncoder:
         self.tokens = Tokens(tokenizer)
         self.template = Template(tokenizer, self.tokens, config)
         self._turns_with = lru_cache(16)(self._new_turns)
+        self._parser_for = lru_cache(16)(ResponseParser)
 
     def encode_prompt(self, example: Example, notes: set[str]) -> tuple[int, ...]:
         """The ids after which a model writes its response."""
@@ -73,6 +74,10 @@ class ExampleEncoder:
     def turns_of(self, variables: dict[str, Any]) -> Turns:
         """Tokenises conversations whose row has these variables for the template."""
         return self._turns_with(json.dumps(variables, default=str)) if variables else self.turns
+
+    def parser_of(self, variables: dict[str, Any]) -> ResponseParser:
+        """Reads what a model wrote in such a conversation."""
+        return self._parser_for(self.turns_of(variables))
 
     def _new_turns(self, variables: str) -> Turns:
         return Turns(Template(self.tokenizer, self.tokens, self._config, json.loads(variables)), self.eos)
@@ -124,10 +129,10 @@ class ExampleEncoder:
         """Tokenises the turns of a conversation."""
         return Turns(self.template, self.eos)
 
-    @cached_property
+    @property
     def parser(self) -> ResponseParser:
         """Reads what a model wrote."""
-        return ResponseParser(self.turns)
+        return self.parser_of({})
 
 
 def as_context(messages: list[Message]) -> list[Message]:

@@ -9,7 +9,8 @@ from coach.data.files import FORMATS, format_of
 from coach.errors import CoachError
 
 _SPLIT = re.compile(
-    r"(?<![a-z])(train(ing)?|test(s|ing)?|val(id(ation)?)?|dev|eval(s|uation)?|h[eo]ld[-_ ]?out)(set|data)?(?![a-z])"
+    r"(?<![a-z])(train(ing)?|test(s|ing|mini)?|val(id(ation|ate)?)?|dev(test)?|eval(s|uation)?|h[eo]ld[-_ ]?out)"
+    r"(set|data)?(?![a-z])"
 )
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 # What lies beside data without being any: words about it, the code that made it, and what an operating system leaves.

@@ -1,10 +1,11 @@
 """Rows to the groups that SFT, reward models and DPO learn from."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from coach.config.data import DataConfig
 from coach.data.groups import Group
-from coach.data.id_rows import groups_of_ids, unread_beside_ids
+from coach.data.id_rows import beside_ids, groups_of_ids
 from coach.data.layouts import Reading
 from coach.data.preparing import Preparer
 from coach.data.records import Dropped, Example
@@ -29,16 +30,13 @@ class GroupPreparer(Preparer):
         self._check(value)
         if (groups := groups_of_ids(value, pairs=self._pairs)) is not None:
             report.layouts["ids"] += 1
-            report.unread.update(unread_beside_ids(value, pairs=self._pairs))
+            _count_columns(report, *beside_ids(value, pairs=self._pairs))
             self._check_ids(groups)
             return groups, None
         reading = self._read(value, report)
         self._check_completions(reading)
         example = reading.example
-        if reading.unread:
-            report.unread.update(reading.unread)
-        if reading.rejected:
-            raise Dropped("marked as not to be trained on")
+        _count_columns(report, reading.unread, reading.rejected)
         # A plain completion is a text even without a prompt, but a reply to an empty turn is a hole in the data.
         if example.prompt and not isinstance(example.prompt, str) and example.has_empty_prompt:
             raise Dropped("empty prompt")
@@ -75,3 +73,10 @@ class GroupPreparer(Preparer):
                 f"in, or map one of its other columns ({', '.join(reading.columns) or 'it has none'}) with --columns "
                 "'{completion: NAME}'"
             )
+
+
+def _count_columns(report: Report, unread: Sequence[str], rejected: bool) -> None:
+    if unread:
+        report.unread.update(unread)
+    if rejected:
+        raise Dropped("marked as not to be trained on")

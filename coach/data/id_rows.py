@@ -7,12 +7,15 @@ from typing import Any
 
 from coach.data.cells import brief, fold, is_blank, refuse_media, to_list
 from coach.data.groups import Continuation, Group
+from coach.data.marks import MARKS, number_in, weight_by
 from coach.data.pairs import shared_length
 from coach.data.records import Dropped
 from coach.errors import CoachError
 
 _IGNORED = -100
-_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "response_mask", "action_mask")
+CONTEXT_MARKS = {"labels": _IGNORED} | dict.fromkeys(_MASKS, 0)
+"""What each of these columns has for a token that is not trained on."""
 _FIELDS = ("input_ids", "attention_mask", "labels", *_MASKS)
 # For each part of a row, what its columns may be called and the field that each holds.
 _PARTS = {
@@ -47,10 +50,19 @@ def is_id_pair(row: Any) -> bool:
     return bool(_parts(row, pairs=True))
 
 
-def unread_beside_ids(row: Mapping[Any, Any], *, pairs: bool) -> tuple[str, ...]:
-    """The filled columns of a tokenised row that `groups_of_ids` makes no use of."""
+def beside_ids(row: Mapping[Any, Any], *, pairs: bool) -> tuple[list[str], bool]:
+    """The filled columns of a tokenised row that go unread, and whether one says not to train on the row."""
     read = {name for part in _parts(row, pairs).values() for name, _ in part.values()}
-    return tuple(str(name) for name, cell in row.items() if name not in read and not is_blank(cell))
+    others = {name: _weight_of_row(fold(name), row[name], pairs) for name in row if name not in read}
+    unread = [str(name) for name, weight in others.items() if weight not in (0, 1) and not is_blank(row[name])]
+    return unread, 0 in others.values()
+
+
+def _weight_of_row(column: str, cell: Any, pairs: bool) -> float | None:
+    """A `label` of 0 or 1 is more likely a class."""
+    if not pairs and (column == "kto_tag" or (column == "label" and fold(cell) in ("true", "false"))):
+        return number_in(cell)
+    return weight_by(column, cell) if column in MARKS else None
 
 
 def _parts(row: Any, pairs: bool) -> dict[str, _Part]:

@@ -11,7 +11,6 @@ from coach.data.cells import brief, fold, is_text, refuse_media, to_list, to_tex
 from coach.data.columns import (
     CHOSEN,
     CONVERSATIONS,
-    LABELS,
     OTHER_PROMPTS,
     PROMPTS,
     REJECTED,
@@ -20,7 +19,7 @@ from coach.data.columns import (
     Columns,
     Row,
 )
-from coach.data.marks import number_in, weight_by
+from coach.data.marks import LABELS, number_in, weight_by
 from coach.data.messages import decoded, has_turns, to_content, to_messages
 from coach.data.pairs import after_prompt, is_dialogue, opens_reply, split_dialogues, split_messages, split_texts
 from coach.data.prompt_parts import is_verl, open_request, prompt_of, template_kwargs_of, tools_of, with_system
@@ -70,7 +69,7 @@ class Layouts:
         source = _other_source(row, column) if row.is_blank(column) else column
         layout, example = self._example(row, source)
         if not row.cells.keys().isdisjoint(SETTINGS) and _is_conversation(example):
-            example = replace(example, tools=tools_of(row), template_kwargs=template_kwargs_of(row))
+            example = replace(example, tools=tools_of(row), template_kwargs=template_kwargs_of(row.cells, row.read))
         rejecting = [mark for mark in header.marks if _rejects(row, mark, source, example)]
         used = ("text",) if layout == "text" else (column, "system", "history", column == "instruction" and "input")
         columns = {name: value[key] for name, key in header.named.items() if name not in used}

@@ -12,6 +12,8 @@ _SWITCHES = ("train", "training", "trainable", "loss", "loss_mask", "step_loss_m
 _INVERTED = ("masked",)
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")
 MARKS = frozenset((*_SWITCHES, *_INVERTED, *_WEIGHTS))
+LABELS = ("label", "kto_tag")
+"""The columns with which KTO's data says whether a reply is a good one."""
 
 _WORDS = {"true": 1, "false": 0}
 

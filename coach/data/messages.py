@@ -1,5 +1,6 @@
 """Turns as OpenAI, Anthropic, ShareGPT and other trainers write them, to the messages that chat templates take."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,7 @@ _ROLES = {
     "system": ("system",),
     "developer": ("developer",),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt", "ai", "function_call", "tool_call"),
+    "assistant": ("assistant", "gpt", "model", "bot", "chatbot", "chatgpt", "ai", "function_call", "tool_call"),
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
@@ -139,6 +140,8 @@ def _fill(blocks: Blocks, fields: dict[str, Any], name: str) -> None:
         content, calls = "", content
     if content is None and is_blank(calls) and is_blank(reasoning):
         raise CoachError(f"{blocks.what} has no content")
+    if _ROLE_OF[name] == "tool" and isinstance(content, bool | list) and content in (True, False, []):
+        content = json.dumps(content)  # what a function returned
     if reasoning is not None:
         blocks.add_reasoning(reasoning)
     if content is not None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from coach.data.cells import brief, from_json, is_blank, is_text, to_list, to_object, to_text
 from coach.data.columns import CONTEXTS, CONVERSATIONS, HISTORIES, SYSTEMS, TOOLS, Row
-from coach.data.marks import number_in
+from coach.data.marks import LABELS, number_in, weight_by
 from coach.data.messages import decoded, to_content, to_messages, to_tools
 from coach.data.records import Content, Message
 from coach.errors import CoachError
@@ -22,7 +22,7 @@ def prompt_of(row: Row, source: str) -> Content:
     """The prompt in the column `source`, with the system turn, history and context that go with it."""
     cell, unread = row.take(source), row.unread_keys
     if source in CONVERSATIONS:
-        prompt: Content = to_messages(cell, source, unread)
+        prompt: Content = _with_listed_marks(row, to_messages(cell, source, unread))
     else:
         prompt = to_content(decoded(cell, source), source, unread)
     if not isinstance(prompt, str):
@@ -54,14 +54,15 @@ def tools_of(row: Row) -> list[dict[str, Any]]:
     return _part(row, TOOLS, to_tools, only_if=_are_schemas) or []
 
 
-def template_kwargs_of(row: Row) -> dict[str, Any]:
-    """The row's variables for the chat template. verl has a column for one of them."""
+def template_kwargs_of(cells: Mapping[str, Any], read: set[str]) -> dict[str, Any]:
+    """A row's variables for the chat template. verl has a column for one. `read` gets the names that were used."""
     found: dict[str, Any] = {}
-    if "enable_thinking" in row.cells and (thinking := number_in(row.cells["enable_thinking"])) in (0, 1):
+    if (thinking := number_in(cells.get("enable_thinking"))) in (0, 1):
         found["enable_thinking"] = bool(thinking)
-        row.read.add("enable_thinking")
-    if not row.is_blank("chat_template_kwargs"):
-        given = to_object(row.take("chat_template_kwargs"), "chat_template_kwargs")
+        read.add("enable_thinking")
+    if not is_blank(cells.get("chat_template_kwargs")):
+        given = to_object(cells["chat_template_kwargs"], "chat_template_kwargs")
+        read.add("chat_template_kwargs")
         # Arrow gives each row the variables of all the others, as nulls.
         found |= {str(name): value for name, value in given.items() if value is not None}
     return found
@@ -104,6 +105,23 @@ def _part(
                 row.read.add(name)
                 return found
     return None
+
+
+def _with_listed_marks(row: Row, messages: list[Message]) -> list[Message]:
+    """A column such as `loss_mask` may have a mark for each message, or for each of the assistant's."""
+    for mark in row.filled(row.header.marks):
+        cell = row.cells[mark]
+        if mark in LABELS or not (isinstance(cell, list | tuple) or str(cell).startswith("[")):
+            continue
+        weights = [weight_by(mark, one) for one in to_list(cell, mark)]
+        replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        places = range(len(messages)) if len(weights) == len(messages) else replies
+        if len(weights) == len(places) and set(weights) <= {0, 1}:
+            row.read.add(mark)
+            for at, weight in zip(places, weights, strict=True):
+                if not weight and at in replies:
+                    messages[at] |= {"weight": 0}
+    return messages
 
 
 def _needs_template(row: Row, prompt: str) -> bool:

@@ -8,14 +8,12 @@ from coach.config.data import DataConfig
 from coach.data.cells import refuse_media
 from coach.data.groups import Group
 from coach.data.id_prompts import ids_of, is_ids, through_callable
-from coach.data.id_rows import groups_of_ids
+from coach.data.id_rows import CONTEXT_MARKS, groups_of_ids
 from coach.data.preparing import Preparer
 from coach.data.records import Dropped, Example
 from coach.data.report import Report
 from coach.data.rows import Prompt
 from coach.errors import CoachError
-
-_CONTEXT_MARKS = {"labels": -100, "completion_mask": 0, "assistant_masks": 0}
 
 
 class PromptPreparer(Preparer):
@@ -42,7 +40,7 @@ class PromptPreparer(Preparer):
         example = reading.example
         for name in reading.unread:
             (report.for_rewards if name in reading.columns else report.unread)[name] += 1
-        report.own.update(["tools"] * bool(example.tools) + ["chat_template_kwargs"] * bool(example.template_kwargs))
+        report.with_tools += bool(example.tools)
         report.conversations += not isinstance(example.prompt, str)
         if example.has_empty_prompt:
             raise Dropped("empty prompt")
@@ -60,7 +58,7 @@ class PromptPreparer(Preparer):
         if isinstance(value, Mapping):
             refuse_media(value, "the row")
             ids = ids_of(value["input_ids"], value.get("attention_mask"))
-            if any(_masks_a_start(value.get(name), context) for name, context in _CONTEXT_MARKS.items()):
+            if any(_masks_a_start(value.get(name), context) for name, context in CONTEXT_MARKS.items()):
                 ids = (groups_of_ids(value, pairs=False) or [])[0].prefix  # the rest is the answer
             columns = {name: cell for name, cell in value.items() if name not in ("input_ids", "attention_mask")}
         elif self._plain_callable:

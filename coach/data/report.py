@@ -35,8 +35,8 @@ class Report:
     """The columns and the keys of messages that nothing reads, each with the rows that have it."""
     for_rewards: Counter[str] = field(default_factory=Counter)
     """Likewise, the columns of prompts that only a reward can read."""
-    own: Counter[str] = field(default_factory=Counter)
-    """The prompts that have their own `tools`, or their own `chat_template_kwargs`."""
+    with_tools: int = 0
+    """The prompts that list their own tools."""
     notes: Counter[str] = field(default_factory=Counter)
     """Where the rows are not what the chat template alone would make of them."""
 

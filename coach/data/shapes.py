@@ -65,7 +65,7 @@ class Shapes:
 
     def trial(self, kinds: Sequence[Kind], has_tools: bool) -> Trial:
         """For a conversation that ends in an assistant's turn."""
-        ends = [at + 1 for at, kind in enumerate(kinds) if kind.role == "assistant" and at]
+        ends = [at + 1 for at in self._syntax.replies_among([kind.role for kind in kinds])]
         return self._cached(_shortened([tuple(kinds[start:end]) for start, end in pairwise([0, *ends])]), has_tools)
 
     def split(self, text: str, generation_prompt: str, kinds: Sequence[Kind]) -> list[tuple[int, str, str]] | None:

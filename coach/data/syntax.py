@@ -57,6 +57,11 @@ class Syntax:
                 return text[: text.rindex(stop)], stop
         return text.rstrip() if own == self.eos else text, own
 
+    def replies_among(self, roles: list[str]) -> list[int]:
+        """The assistant's turns that a model could be asked for: not the first, nor one that the template refuses."""
+        first = roles.index("user") if "user" in roles and self._needs_user else 0
+        return [at for at, role in enumerate(roles) if at > first and role == "assistant"]
+
     def opens_thought(self, context: str) -> bool:
         """Whether the generation prompt at the end of `context` has begun the reasoning."""
         return context.rstrip().endswith(self.thought_marks.opening.strip())
@@ -154,6 +159,14 @@ class Syntax:
     def _after_user(self, messages: list[Message], tools: Tools = (), *, opening: bool = False) -> str:
         """What follows the text of a first user's turn."""
         return self.template.render([USER, *messages], tools, opening=opening).partition(USER["content"])[2]
+
+    @cached_property
+    def _needs_user(self) -> bool:
+        try:
+            self.template.render([{"role": "system", "content": PROBE}], opening=True)
+        except CoachError:
+            return True
+        return False
 
     @cached_property
     def _generation_prompt(self) -> str:

@@ -10,7 +10,7 @@ from coach.data.adapting import Adapter
 from coach.data.records import Dropped, Message, Span
 from coach.data.shapes import Kind, Shapes, Trial
 from coach.data.syntax import Syntax
-from coach.data.templates import REPLY, USER, Template, Tools
+from coach.data.templates import PROBE, REPLY, USER, Template, Tools
 from coach.data.tokens import PieceEncoder
 
 _CHECKED_FROM = 4
@@ -60,6 +60,8 @@ class Turns:
 
     def prompt(self, messages: list[Message], tools: Tools, notes: set[str], *, prefill: bool = False) -> str:
         """The text after which the model writes. With `prefill`, the last message is the start of its turn."""
+        if prefill and (thinking := self._within_thought(messages, tools, notes)):
+            return thinking
         messages, tools = self.adapt(messages, tools, notes)
         self._trial([*map(Kind.of, messages[: -1 if prefill else None]), Kind("assistant")], tools, [], notes)
         return self.template.render(messages, tools, opening=not prefill, prefill=prefill)
@@ -73,7 +75,8 @@ class Turns:
         that, and a new sequence starts. Turns that a row of `limit` tokens could not reach are left out.
         """
         messages, tools = self.adapt(messages, tools, notes)
-        trained = [at for at, one in enumerate(messages) if at and one["role"] == "assistant" and one.get("weight", 1)]
+        replies = self.syntax.replies_among([message["role"] for message in messages])
+        trained = [at for at in replies if messages[at].get("weight", 1)]
         sequences: list[Weighted] = []
         untrained = 0
         for turn in self._turns(messages[: trained[-1] + 1], tools, trained, notes) if trained else ():
@@ -98,7 +101,10 @@ class Turns:
         context = self.prompt(messages, tools, notes, prefill=True)
         adapted, offered = self.adapt([*messages[:-1], completed(messages[-1], rest)], tools, notes)
         text = self.template.render(adapted, offered)
-        if not text.startswith(context):  # the template rewrites a thought that the prefill has opened
+        if not text.startswith(context):  # the template may leave out a thought that the prefill has opened
+            asked = self.template.render(adapted[:-1], offered, opening=True)
+            text = asked + "".join(self.syntax.reply(adapted, offered, asked))
+        if not text.startswith(context):
             if "tool_calls" in rest or "reasoning_content" in rest:
                 raise Dropped("the chat template does not write the prefill as the start of the turn")
             text = context + self.template.escape_reply(rest["content"])
@@ -113,6 +119,16 @@ class Turns:
         """Tokenises a rendered text."""
         marks = self.template.added_in(self.template.render([USER, REPLY, USER]))
         return PieceEncoder(self._tokens, marks & self.template.control)
+
+    def _within_thought(self, messages: list[Message], tools: Tools, notes: set[str]) -> str | None:
+        """The text up to the end of a prefill that opens a thought, which a template would take for an answer."""
+        begun = messages[-1]["content"]
+        if not begun.lstrip().startswith("<think>") or "</think>" in begun:
+            return None
+        context = self.prompt(messages[:-1], tools, notes)
+        whole = completed(messages[-1], {"content": f"{PROBE}</think>0"})
+        reply, _ = self.syntax.reply(*self.adapt([*messages[:-1], whole], tools, notes), context)
+        return context + reply.partition(PROBE)[0] if PROBE in reply else None
 
     def _trial(self, kinds: list[Kind], tools: Tools, trained: list[int], notes: set[str]) -> Trial:
         trial = self._shapes.trial(kinds, bool(tools))

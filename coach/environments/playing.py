@@ -88,7 +88,7 @@ class Playing:
 
     def _opened(self, index: int, state: State) -> _Play:
         row = Row(self._starts[index].key, state.stop_strings)
-        transcript = Transcript(self._encoder, state.messages, state.tools, state.turns)
+        transcript = Transcript(self._encoder, state)
         self._open[row] = _Play(index, state, transcript, row, len(state.messages))
         return self._open[row]
 

@@ -37,6 +37,7 @@ class State:
     is_copy: bool = False
     messages: list[Message] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
     stop_strings: tuple[str, ...] = ()
     max_turns: int = DEFAULT_TURNS
     turns: int = 0
@@ -192,6 +193,7 @@ class EnvironmentPool:
         if not state.messages or state.messages[-1]["role"] == "assistant":
             raise CoachError("reset must return messages that end with one for the agent to answer")
         state.tools = to_tools(getattr(env, "tools", None) or ())
+        state.template_kwargs = dict(getattr(env, "row_template_kwargs", {}))  # only `tools` has rows
         own = getattr(env, "stop_strings", None) or ()
         if isinstance(own, str) or not all(own):
             raise CoachError(f"stop_strings must be a list of texts that are not empty, not {brief(own)}")

@@ -9,7 +9,9 @@ from typing import Any
 from coach.config.data import DataConfig
 from coach.config.rewards import RewardConfig
 from coach.data import Prompt, Rows, load_prompts
+from coach.data.columns import snake_case
 from coach.data.messages import to_messages
+from coach.data.prompt_parts import template_kwargs_of
 from coach.environments.base import EnvironmentFactory, Message, Step, Task
 from coach.environments.records import Episode
 from coach.environments.toolbox import Toolbox, Tools
@@ -70,12 +72,7 @@ def _check_tasks(name: str, rows: Rows[Prompt], world: World) -> None:
         raise CoachError(
             f"a prompt of {name} ends in the start of a reply, which an episode cannot continue: remove it"
         )
-    if count := rows.report.own["chat_template_kwargs"]:
-        raise CoachError(
-            f"{count:,} rows of {name} have their own chat_template_kwargs, but all episodes are written alike: remove "
-            "that column, and give --chat_template_kwargs"
-        )
-    if count := rows.report.own["tools"]:
+    if count := rows.report.with_tools:
         world.warn(f"{count:,} rows of {name} list their own tools. The model is offered the environment's instead")
     if rows.report.remarks or rows.report.dropped:
         world.warn(f"{name}: {rows.report}")
@@ -94,7 +91,10 @@ class ToolEnvironment:
         return [f"{split}-{number}-{rows.fingerprint[:8]}" for number in range(len(rows))] if rows else []
 
     def reset(self, task: Task) -> list[Message]:
-        return list(self._prompt(task).content)
+        prompt = self._prompt(task)
+        cells = {snake_case(name): cell for name, cell in prompt.columns.items()}
+        self.row_template_kwargs = template_kwargs_of(cells, set())
+        return list(prompt.content)
 
     def step(self, message: Message) -> Step:
         if calls := message.get("tool_calls"):

@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from coach.data import Continuation, Group
 from coach.data.examples import ExampleEncoder, as_context
 from coach.data.records import Dropped
-from coach.data.templates import Tools
 from coach.data.turns import Weighted
 from coach.environments.base import Message
+from coach.environments.pool import State
 
 
 class Transcript:
     """Call `context`, then `say` with what was drawn in it, then add the observations to `messages`, and so on."""
 
-    def __init__(self, encoder: ExampleEncoder, messages: list[Message], tools: Tools, replayed: int) -> None:
-        self.messages, self._tools, self._replayed = messages, tools, replayed
-        self._turns, self._parser, self._tokens = encoder.turns, encoder.parser, encoder.tokens
-        self._syntax, self._template = self._turns.syntax, self._turns.template
+    def __init__(self, encoder: ExampleEncoder, state: State) -> None:
+        self.messages, self._tools, self._replayed = state.messages, state.tools, state.turns
+        self._turns, self._parser = encoder.turns_of(state.template_kwargs), encoder.parser_of(state.template_kwargs)
+        self._syntax, self._template, self._tokens = self._turns.syntax, self._turns.template, encoder.tokens
+        self._given = (self.messages, self._tools, self._replayed, state.template_kwargs)
         self._sequences: list[Weighted] = []
         self.notes: set[str] = set()
         """Where coach made up for the chat template."""
@@ -26,7 +27,7 @@ class Transcript:
 
     def context(self, twin: "Transcript | None" = None) -> list[int]:
         """The ids in which the next turn is drawn. A `twin` that has not spoken may have the first ones already."""
-        if twin and (twin.messages, twin._tools, twin._replayed) == (self.messages, self._tools, self._replayed):
+        if twin and twin._given == self._given:
             self._text, self._ids = twin._text, twin._ids
             return self._ids
         if self._tools:

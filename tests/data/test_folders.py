@@ -27,6 +27,8 @@ def found(folder, split=""):
         ("latest.jsonl", "chats_Val.csv"),
         ("training.jsonl", "chatsTestSet.jsonl"),
         ("chats.jsonl", "holdout/1.jsonl"),
+        ("chats.jsonl", "testmini.jsonl"),
+        ("chats.jsonl", "devtest.jsonl"),
         ("train/unit_tests.jsonl", "dev/1.jsonl"),
         ("train_test_split/a-train.jsonl", "train_test_split/a-test.jsonl"),
     ],

@@ -8,8 +8,9 @@ import pytest
 from coach import CoachError
 from coach.data import Continuation, Group
 from coach.data.id_prompts import ids_of
-from coach.data.id_rows import groups_of_ids, is_id_pair, unread_beside_ids
+from coach.data.id_rows import beside_ids, groups_of_ids, is_id_pair
 from coach.data.records import Dropped
+from tests.data.helpers import chat_tokenizer, groups, prompts
 
 IDS = [1, 2, 3, 4]
 
@@ -56,7 +57,7 @@ def test_pairs_of_ids(row):
         assert is_id_pair(form)
         assert groups_of_ids(form, pairs=True) == [group([1, 2], ([3, 4], [1, 1]), ([5], [1]))]
         assert groups_of_ids(form, pairs=False) == [group([1, 2], ([3, 4], [1, 1]))]
-        assert unread_beside_ids(form | {"margin": 0.5, "note": None}, pairs=True) == ("margin",)
+        assert beside_ids(form | {"margin": 0.5, "note": None}, pairs=True) == (["margin"], False)
 
 
 def test_other_rows_are_left_to_the_layouts():
@@ -87,3 +88,20 @@ def test_ids_that_do_not_fit_together_are_refused(row, message):
 def test_one_id_teaches_nothing():
     with pytest.raises(Dropped, match="no trained token"):
         groups_of_ids({"input_ids": [1]}, pairs=False)
+
+
+def test_a_row_of_ids_may_be_marked_as_not_to_be_trained_on():
+    marks = [{"label": False}, {"kto_tag": 0}, {"weight": 0}, {"train": "false"}, {"label": True}, {"label": 0}]
+    rows = groups([{"input_ids": IDS} | mark for mark in marks], chat_tokenizer(None))
+    assert (len(rows), rows.report.dropped, rows.report.unread) == (
+        2,
+        {"marked as not to be trained on": 4},
+        {"label": 1},
+    )
+
+
+@pytest.mark.parametrize("mask", ["completion_mask", "loss_mask", "response_mask", "action_mask"])
+def test_a_mask_says_where_the_prompt_ends(mask):
+    row, tokenizer = {"input_ids": IDS, mask: [0, 0, 1, 1]}, chat_tokenizer(None)
+    assert groups([row], tokenizer)[0] == group([1, 2], ([3, 4], [1, 1]))
+    assert prompts([row], tokenizer)[0].ids == (1, 2)

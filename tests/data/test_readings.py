@@ -402,3 +402,16 @@ def test_records_reach_another_process_as_they_are(tmp_path):
     (record,) = inputs_of(tmp_path / "a.jsonl", "data")[0].records(DataConfig(), bool)
     row, blank = pickle.loads(pickle.dumps([record, Record("here", Dropped("blank"))]))
     assert (str(row.value["completion"]), type(blank.value), str(blank.value)) == ("1.50", Dropped, "blank")
+
+
+@pytest.mark.parametrize("mask", [[0, 0, 0, 1], [1, 0, 1, 1], [False, True], "[0, 1]"])
+def test_a_column_may_mark_each_message_or_each_reply(mask):
+    reading = read({"messages": chat("a", "b", "c", "d"), "loss_mask": mask})
+    assert (reading.example.prompt[1], reading.example.completions) == (said("b", weight=0), [[said("d")]])
+    assert not reading.unread
+    assert read({"messages": chat("a", "b"), "loss_mask": [0, 0, 1]}).unread == ("loss_mask",)
+
+
+@pytest.mark.parametrize("value", [[{"title": "T", "text": "x"}, {"title": "U", "text": "y"}], [], True, False])
+def test_what_a_tool_returned_is_written_whole(value):
+    assert to_messages([{"role": "tool", "content": value}], "turns")[0]["content"] == json.dumps(value)

@@ -308,9 +308,13 @@ def test_a_prefill_is_context_and_the_completion_continues_it(name):
     assert tokenizer.decode(prompts([{"prompt": prompt}], tokenizer)[0].ids) == context
 
 
-def test_a_prefill_may_open_a_thought():
-    row = {"prompt": chat("a", "<think>\nLet"), "completion": " me see.\n</think>\n\nb"}
-    assert texts([row], published("qwen3"))[0].endswith("<think>\nLet« me see.\n</think>\n\nb<|im_end|>»")
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "qwen3_5_think", "glm4moe", "deepseekv3", "gptoss", "gemma4"])
+def test_a_prefill_that_opens_a_thought_is_the_start_of_the_whole_turn(name):
+    tokenizer, begun, rest = published(name), "<think>\nLet", " me see.\n</think>\n\nb"
+    (whole,) = texts([chat("a", begun + rest)], tokenizer)
+    context, _, end = whole.replace("«", "").partition(" me see.")
+    assert texts([{"prompt": chat("a", begun), "completion": rest}], tokenizer) == [f"{context}« me see.{end}"]
+    assert tokenizer.decode(prompts([{"prompt": chat("a", begun)}], tokenizer)[0].ids) == context
 
 
 @pytest.mark.parametrize("row", case("turn-flags"), ids=lambda row: row["mark"])
@@ -348,3 +352,11 @@ def test_sampled_ids_are_read_as_a_message():
     answer = "<|end|><|start|>assistant<|channel|>final<|message|>4<|return|>"
     read = [encoder.message(encoder.prompt(chat("a")), tokenizer.encode(text)) for text in (thought + answer, thought)]
     assert read == [reply("4", "Maybe 3."), reply("", "Maybe 3.")]
+
+
+@pytest.mark.parametrize(("name", "greets"), [("qwen3_8", False), ("qwen3", True)])
+def test_a_greeting_is_context_where_the_template_needs_a_users_turn_first(name, greets):
+    (row,) = texts([[{"role": "system", "content": "s"}, reply("Hello."), *chat("a", "b")]], published(name))
+    assert "Hello." in row
+    assert ("«Hello." in row) == greets
+    assert row.endswith("b<|im_end|>»")

@@ -125,8 +125,6 @@ def test_what_the_rows_and_the_template_lack_is_said(caplog):
         episode_of(tokenizer, "7<|im_end|>", data=[{"prompt": "3 and 4?", "hint": "add"}])
     assert caplog.text.count("In episodes: ") == 1
     assert "For rewards only: hint (1 row)" in caplog.text
-    with pytest.raises(CoachError, match="1 rows of data have their own chat_template_kwargs"):
-        tools_env(data=[{"prompt": [{"role": "user", "content": "3 and 4?"}], "chat_template_kwargs": {"a": 1}}])
     begun = [{"role": "user", "content": "3 and 4?"}, {"role": "assistant", "content": "It is"}]
     with pytest.raises(CoachError, match="ends in the start of a reply"):
         tools_env(data=[{"prompt": begun}])

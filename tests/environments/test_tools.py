@@ -208,3 +208,17 @@ def undocumented(a):
 def test_bad_arguments(changes, message):
     with pytest.raises(CoachError, match=message):
         tools_env(**changes)
+
+
+def test_a_rows_own_template_variables_hold_for_its_episodes():
+    tokenizer, asked = published("qwen3_5_think"), [{"role": "user", "content": "3 and 4?"}]
+    make = tools_env(
+        tokenizer, data=[{"prompt": asked, "chat_template_kwargs": {"enable_thinking": on}} for on in (True, False)]
+    )
+    wanted = [Start(task, 0) for task in make().tasks("train")]
+    with writing(tokenizer, "7<|im_end|>") as contexts:
+        play(make, wanted, actor_for("llama", len(tokenizer), 4096), tokenizer)
+    assert [tokenizer.decode(ids).rpartition("assistant\n")[2] for ids in contexts] == [
+        "<think>\n",
+        "<think>\n\n</think>\n\n",
+    ]
