@@ -17,6 +17,10 @@ CARD = "README.md"
 _MARK = "generated_from_coach"
 # They say nothing of the model.
 _LEFT_OUT = re.compile(r"output|progress|report|callback.*|dry_run.*|check_memory|save_.*|keep_checkpoints")
+_UNEDITED = re.compile(
+    rb"---\nlibrary_name: \w+\n(base_model: .*\n)?tags:\n- generated_from_coach\n---\n\n# Model card\n\nTrained.*\n\n"
+    rb"## Settings\n\n````yaml\n(?s:.*)````\n\n(## Versions\n\n.*\n)?"
+)
 _MODEL_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@[\w./-]+)?")
 
 
@@ -43,8 +47,8 @@ class Card:
         return cls(identity["trainer"], base, shareable(as_stored(kept)), library_versions(), harmless=True)
 
     def write(self, folder: Path, when: str) -> None:
-        """Put it into a model or adapter folder. `when` is such as `step 5`. A README that a user wrote stays."""
-        if (path := folder / CARD).exists() and not _is_card(path):
+        """Put it into a model or adapter folder. `when` is such as `step 5`. A README with a user's text stays."""
+        if (path := folder / CARD).exists() and not is_unedited(path):
             return
         if not self.harmless:
             base = "" if shown("pretrain", self.base) == PRIVATE else self.base
@@ -69,7 +73,7 @@ def copy_card(adapter: Path, merged: Path) -> None:
 
     What a user added to it stays. The private values, which an older coach wrote into it, do not.
     """
-    if not ((adapter / CARD).exists() and _is_card(adapter / CARD)):
+    if not ((adapter / CARD).exists() and _MARK.encode() in (adapter / CARD).read_bytes()):
         return
     text = (adapter / CARD).read_text(encoding="utf-8", errors="replace").replace("name: peft", "name: transformers", 1)
     origin = re.search(r"^Trained from `(.*)` with coach's", text, re.MULTILINE)
@@ -86,8 +90,9 @@ def _harmless_block(block: re.Match[str]) -> str:
         return ""
 
 
-def _is_card(path: Path) -> bool:
-    return _MARK.encode() in path.read_bytes()
+def is_unedited(path: Path) -> bool:
+    """Whether `path` is a card that has no text but coach's."""
+    return path.is_file() and bool(_UNEDITED.fullmatch(path.read_bytes()))
 
 
 def _dumped(content: Mapping[str, Any]) -> str:

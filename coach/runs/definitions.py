@@ -8,6 +8,7 @@ import ast
 import copy
 import functools
 import importlib.util
+import re
 import site
 import symtable
 import sys
@@ -25,6 +26,7 @@ MUTATORS = frozenset(
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
+_READS_DOCSTRINGS = re.compile(rb"\.__doc__|getdoc|get_json_schema")  # and so may put them into a prompt
 _COACH = Path(__file__).resolve().parents[1]
 
 Statement = tuple[ast.AST, ...]
@@ -83,13 +85,14 @@ class Definitions:
         """For each name, the statements that bind it or change its content, in their order."""
         if file not in self._modules:
             try:
-                body = ast.parse(file.read_bytes() if source is None else source).body
+                tree = ast.parse(source := file.read_bytes() if source is None else source)
+                body = (tree if _READS_DOCSTRINGS.search(source) else _without_docstrings(tree)).body
             except (OSError, SyntaxError, ValueError):  # compiled code, or a module that no call has imported yet
                 body = []
             found = self._modules[file] = defaultdict(list)
             functions = {node.name: node for node in body if isinstance(node, _DEFINITIONS)}
             for statement in _flattened(body, ()):
-                for name in _bound(_without_docstrings(statement[-1]), functions):
+                for name in _bound(statement[-1], functions):
                     found[name].append(statement)
             for name, assignment in (one for function in functions.values() for one in _global_assignments(function)):
                 found[name].append((assignment,))
@@ -121,7 +124,7 @@ def _changed(node: ast.AST, **parts: Any) -> ast.AST:
     return twin
 
 
-def _without_docstrings(tree: ast.AST) -> ast.AST:
+def _without_docstrings(tree: ast.Module) -> ast.Module:
     for node in ast.walk(tree):
         if isinstance(node, _DEFINITIONS) and ast.get_docstring(node) is not None:
             node.body = node.body[1:] or [ast.Pass()]

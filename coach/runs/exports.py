@@ -9,21 +9,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from coach.runs import files
+from coach.runs.card import CARD, is_unedited
 
 log = logging.getLogger(__name__)
 
 NAMES = ("model", "adapter")
 LEDGER = ".exported.json"
 
-_CARD = "README.md"
+PAPERS = (CARD, "LICENSE", "LICENSE.txt", "NOTICE")
+"""A model loads without them, so a user's own stay in place."""
+
 _CONFIGS = ("config.json", "adapter_config.json")
 """Without its config a folder does not load, so a kill cannot leave a mix of two models that does."""
 
-_WEIGHTS = re.compile(r"(adapter_model|value_head|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?")
-_UNEDITED_CARD = re.compile(
-    rb"---\nlibrary_name: \w+\n(base_model: .*\n)?tags:\n- generated_from_coach\n---\n\n# Model card\n\nTrained.*\n\n"
-    rb"## Settings\n\n````yaml\n(?s:.*)````\n\n(## Versions\n\n.*\n)?"
-)
+WEIGHTS = re.compile(r"(adapter_model|value_head|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?")
+"""The names under which coach writes weights."""
+
 _BLOCK, _BLOCKS = 2**20, 64
 
 Digests = dict[str, list[str]]
@@ -60,16 +61,16 @@ def holds_weights(path: Path) -> bool:
 
 
 def is_whole(path: Path) -> bool:
-    """Whether `path` still has the files that were written into it. It can do without its card."""
-    return holds_weights(path) and all((path / name).exists() for name in _noted(path) if name != _CARD)
+    """Whether `path` still has the files that were written into it."""
+    return holds_weights(path) and all((path / name).exists() for name in _noted(path) if name not in PAPERS)
 
 
 def adopt(path: Path) -> None:
     """Note the weights and the card of a release that kept no notes. Other files may be the user's."""
     if path.is_dir() and not _noted(path):
-        names = [name for name in files.names_in(path) if _WEIGHTS.fullmatch(name)]
-        if (path / _CARD).is_file() and _UNEDITED_CARD.fullmatch((path / _CARD).read_bytes()):
-            names.append(_CARD)
+        names = [name for name in files.names_in(path) if WEIGHTS.fullmatch(name)]
+        if is_unedited(path / CARD):
+            names.append(CARD)
         _note(path, {name: [_digest(path / name)] for name in names})
 
 
@@ -79,7 +80,7 @@ def _merge(staged: Path, path: Path, old: Digests, new: Digests) -> None:
             continue
         if file.is_file() and _digest(file) in old.get(name, []) + new.get(name, []):
             file.unlink()
-        elif name in new and name != _CARD:
+        elif name in new and name not in PAPERS:
             kept = files.set_aside(file, f"{file.name}.bak")
             log.warning("%s may have been changed since coach wrote it, so it is kept as %s", file, kept.name)
     for name in sorted(new, key=lambda name: name in _CONFIGS):

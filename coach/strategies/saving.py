@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from coach.errors import CoachError
 from coach.models import adapter, statistics, tokenizer_files
-from coach.models.score_heads import HEAD_FILE
 from coach.models.scorer import Scorer
-from coach.runs import files
+from coach.runs import exports, files
 from coach.strategies.prepared import PreparedModel, unwrap
 from coach.strategies.world import World
 
@@ -58,11 +57,13 @@ def joining(path: Path) -> Iterator[Path]:
             if all((path / name).exists() or (staged / name).exists() for name in ("config.json", adapter.CONFIG_FILE)):
                 raise CoachError(f"{path} would hold both a model and an adapter: give each a folder of its own")
             # A loader would take these for a part of what is written now.
-            stale = {*path.glob("model*.safetensors*"), *path.glob(HEAD_FILE), *path.glob(statistics.ADAPTER_FILE)}
+            stale = {file for file in path.iterdir() if exports.WEIGHTS.fullmatch(file.name)}
+            stale |= {*path.glob(statistics.ADAPTER_FILE)}
             if (staged / tokenizer_files.CONFIG_FILE).exists():
                 stale |= {file for name in tokenizer_files.STATE_FILES for file in path.glob(name)}
             for new in list(staged.iterdir()):
-                files.commit(new, path / new.name)
+                if new.name not in exports.PAPERS or not (path / new.name).exists():
+                    files.commit(new, path / new.name)
                 stale.discard(path / new.name)
             for old in stale:
                 old.unlink()

@@ -25,7 +25,7 @@ from coach.rewards.coverage import check_rows
 from coach.strategies import Strategy
 from coach.trainers.base import Trainer
 from coach.trainers.doubts import Doubts, all_equal
-from coach.trainers.identity import Identity, digest, of_code, of_model, without_places
+from coach.trainers.identity import CODE, Identity, digest, of_code, of_model, without_places
 from coach.trainers.records import Evaluation, Plan
 
 C = TypeVar("C", bound=OnlineConfig)
@@ -181,6 +181,8 @@ class OnlineTrainer(Trainer[C]):
             contents = of_code("reward", list(rewards), world)
         else:
             contents = of_code("env", maker.env, world, arguments=not hasattr(config, "env_args"))
+            if rewards:  # the environment `tools`, which puts the functions' docstrings into the prompt
+                contents[CODE + "env"] = digest([contents[CODE + "env"], getattr(maker.env(), "tools", None)])
             contents["the chat template"] = digest(getattr(self._export_tokenizer, "chat_template", None))
             for number, reward in enumerate(rewards):  # those of other runs are among `models`
                 contents |= {} if reward.model is None else of_model(f"tools' reward {number}", reward.model)
