@@ -27,7 +27,8 @@ def ppo(settings: PPOCommand) -> None:
     training = OnlineTraining("ppo", settings)
     strategy, settings, ptx = training.strategy, training.settings, None
     if settings.ptx_data:
-        ptx = load_ptx(sources(*settings.ptx_data), training.tokenizer, settings, settings.seed, training.limit)
+        with training.reading(load_prompts):
+            ptx = load_ptx(sources(*settings.ptx_data), training.tokenizer, settings, settings.seed, training.limit)
     if training.ends_as_dry_run():
         return
     rewards, actor, reference = training.load_models()
@@ -61,7 +62,8 @@ class OnlineTraining(Training[S]):
     def __init__(self, name: str, settings: S) -> None:
         super().__init__(name, settings)
         check_reference(settings.reference, self.tokenizer)
-        self._env = load_env(self.settings, self.strategy, self.tokenizer) if settings.env else None
+        with self.reading(load_prompts):
+            self._env = load_env(self.settings, self.strategy, self.tokenizer) if settings.env else None
         if not settings.env:
             self.read(load_prompts)
             self._settle_rewards()

@@ -1,6 +1,7 @@
 """What every training command does around its models."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -8,9 +9,11 @@ from typing import Any, Generic, TypeVar
 from coach.callbacks.loading import load_callbacks
 from coach.cli.closing import say_next
 from coach.cli.dry_run import check_memory, start_ranks
+from coach.cli.older_data import offering_a_way_on
 from coach.config.commands.training import TrainCommand
 from coach.config.training import check_eval_steps
 from coach.data import Encoder, Rows, sources
+from coach.data.inputs import inputs_of
 from coach.models import Actor, adapter, families, loading
 from coach.runs.folder import RunFolder
 from coach.strategies import make_optimizer
@@ -36,12 +39,26 @@ class Training(Generic[S]):
 
     def read(self, load: Callable[..., Any], **options: Any) -> None:
         """Read the data through `load`, which is `load_prompts` or `load_groups`."""
-        settings = self.settings
+        with self.reading(load, **options):
+            self.data, self.eval_data = self._rows(load, self.settings, **options)
+        check_eval_steps(self.settings, evaluates=self.eval_data is not None)
+
+    def reading(self, load: Callable[..., Any], **options: Any) -> AbstractContextManager[None]:
+        """Around anything that reads the run's data, as `load` would."""
+
+        def read(settings: S) -> None:
+            if ptx := getattr(settings, "ptx_data", None):
+                inputs_of(sources(*ptx), "ptx_data")
+            if settings.data:
+                self._rows(load, settings, **options)
+
+        return offering_a_way_on(self.settings, self.strategy.world, read)
+
+    def _rows(self, load: Callable[..., Any], settings: S, **options: Any) -> Any:
         held_out = sources(*settings.eval_data) if settings.eval_data else None
-        self.data, self.eval_data = load(
+        return load(
             sources(*settings.data), held_out, self.tokenizer, settings, seed=settings.seed, limit=self.limit, **options
         )
-        check_eval_steps(settings, evaluates=self.eval_data is not None)
 
     def ends_as_dry_run(self) -> bool:
         """Check the memory. True if that was all that was asked for."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,10 @@ _sources: ContextVar[tuple[tuple[str, SourceConfig], ...]] = ContextVar("sources
 @contextmanager
 def loading_from(name: str | Path, **options: Any) -> Iterator[None]:
     """In here, whatever reads the model `name` follows `options`, which are fields of `SourceConfig`."""
-    given = source_of(name).source_options() | {key: str(value) for key, value in options.items() if value}
-    source = SourceConfig(**given | {"trust_remote_code": "trust_remote_code" in given})
+    given: dict[str, Any] = {
+        key: str(value) if isinstance(value, Path) else value for key, value in options.items() if value
+    }
+    source = replace(source_of(name), **given)
     token = _sources.set(((str(name), source), *_sources.get()))
     try:
         yield

@@ -22,16 +22,16 @@ def running(command: str) -> Iterator[None]:
         _running.pop()
 
 
-def resume_command(run: str | Path, *flags: str | Path, output: str | Path | None = None) -> str | None:
-    """What starts the run in the folder `run` again as this process was started, with `flags`, and into `output`.
+def resume_command(run: str | Path, *flags: str, config: str = "config.yaml") -> str | None:
+    """What starts the run in the folder `run` again as this process was started, with `flags`.
 
-    A command takes its settings from the run's config.yaml, so it shows no private value. A script's own command is
+    A command takes its settings from the run's file `config`, so it shows no private value. A script's own command is
     given only if it needs no `flags`, and holds nothing but flags, numbers and `run`. Otherwise there is None.
     """
     if _running:
-        words = [*coach_program(), _running[-1], "--config", Path(run, "config.yaml"), "--output", output or run]
+        words = [*coach_program(), _running[-1], "--config", Path(run, config), "--output", run]
         return shlex.join(map(str, [*words, *flags]))
-    if flags or output or not hasattr(sys.modules["__main__"], "__file__") or hasattr(sys, "ps1"):
+    if flags or not hasattr(sys.modules["__main__"], "__file__") or hasattr(sys, "ps1"):
         return None
     harmless = re.compile(rf"--?[a-z][\w-]*|(--[a-z][\w-]*=)?({re.escape(str(run))}|-?\d{{,5}}(\.\d+)?(e-?\d+)?)")
     if not all(map(harmless.fullmatch, sys.argv[1:])):

@@ -114,14 +114,17 @@ class RunFolder:
         history = [*record.get("accepted_changes", ()), *([{**when, "changes": [*accepted.values()]}] * bool(accepted))]
         ends = {"finished_at": None, "stopped_at": None}
         self._write_record({"format": FORMAT, **record, **ends, "accepted_changes": history})
-        # With `accept_changes` in it, the command that goes on would accept every later change too.
-        text = dump_document({**settings, "accept_changes": False, "versions": library_versions()})
-        files.write_text(self.path / "config.yaml", text, private=True)
+        self.write_settings("config.yaml", settings)
         for manifest in self.checkpoints.glob(f"*/{checkpoint.MANIFEST}"):
             with suppress(OSError):  # an earlier release left it open to all; some file systems have no modes
                 manifest.chmod(files.PRIVATE)
         for name in logs.NAMES:
             logs.keep_until(self.path / name, -1 if resumed_at is None else resumed_at)
+
+    def write_settings(self, name: str, settings: Mapping[str, Any]) -> None:
+        """Write a file for `--config`. With `accept_changes` in it, a command would accept every later change too."""
+        text = dump_document({**settings, "accept_changes": False, "versions": library_versions()})
+        files.write_text(self.path / name, text, private=True)
 
     def note(self, **entries: Any) -> None:
         """Add `entries` to run.json."""

@@ -177,5 +177,5 @@ def _from_checkpoint(
     if (path / checkpoint.TOKENIZER).is_dir():
         tokenizer = loading.load_tokenizer(path / checkpoint.TOKENIZER)
     else:
-        log.warning("%s was trained without a transformers tokenizer, so the model is written without one", path)
+        log.warning("this model was trained without a transformers tokenizer, so it is written without one")
     return scorer, tokenizer, changes

@@ -5,10 +5,12 @@ from contextlib import suppress
 from dataclasses import MISSING, fields, replace
 from typing import Any, TypeVar
 
+from coach.config.base import shared_values
 from coach.config.training import FREE_ON_RESUME, TrainConfig
 from coach.errors import CoachError
 from coach.plugins import is_plugin
 from coach.rewards.loading import RULES, is_classifier
+from coach.runs.command import resume_command
 from coach.runs.folder import RunFolder
 from coach.runs.settings import as_stored
 from coach.trainers.identity import (
@@ -86,6 +88,17 @@ def migrated(
     if current.get(TRAINING + "reference") and stored.get("the actor's lora_rank and lora_alpha"):
         identity[f"{CORRECTED}reference, which is now the model as this stage starts"] = ""
     return identity
+
+
+def way_to_go_on(config: TrainConfig) -> str:
+    """The command that goes on under `config`. The run's config.yaml may name what has moved or is refused by now."""
+    folder = RunFolder(str(config.output))
+    name = (
+        "migrated.yaml" if folder.outermost() == folder.path else "config.yaml"
+    )  # a pipeline has just written its own
+    if (command := resume_command(folder.outermost(), "--accept_changes", config=name)) and name != "config.yaml":
+        folder.write_settings(name, shared_values(config, type(config)))
+    return command or "run it again with accept_changes=True"
 
 
 def _field_defaults(config: TrainConfig) -> dict[str, Any]:

@@ -8,13 +8,12 @@ from typing import Any
 from coach.config.training import TrainConfig
 from coach.errors import CoachError
 from coach.runs import checkpoint
-from coach.runs.command import resume_command
 from coach.runs.folder import RunFolder
 from coach.strategies.checkpointing import check_fits, first_intact
 from coach.strategies.prepared import PreparedOptimizer
 from coach.strategies.world import World
 from coach.trainers.identity import BASE, CODE, CONFIG, TRAINING, WEIGHTS, Identity, differing, listed
-from coach.trainers.migration import CORRECTED, is_older, migrated
+from coach.trainers.migration import CORRECTED, is_older, migrated, way_to_go_on
 from coach.trainers.records import Plan, Position
 from coach.trainers.schedule import lr_factor
 
@@ -98,7 +97,9 @@ class Starter:
             range(record.get("schedule_start", 0), record["schedule_end"]),
         )
         if self.plan.steps(position) == position.step:  # a correction cannot change what is done
-            changed = {name: text for name, text in changed.items() if not name.startswith(CORRECTED)}
+            # With epochs, other data asks for a new pass.
+            moot = (CORRECTED, "data") if is_older(record["identity"]) and not self.plan.in_epochs else CORRECTED
+            changed = {name: text for name, text in changed.items() if not name.startswith(moot)}
         check_changes(changed, record["identity"], self.config)
         check_fits(*_checkpoint_of(earlier), self.optimizers)
         finished = record["finished_at"] == position.step
@@ -213,10 +214,12 @@ def check_changes(changed: Mapping[str, str], stored: Identity, config: TrainCon
     if is_older(stored) and all(
         name.endswith(("data", "chat template")) or name.startswith(CORRECTED) for name in changed
     ):
-        command = resume_command(output, "--accept_changes") or "run it again with accept_changes=True"
+        effect = "would not end as it would have. To go on"
+        if RunFolder(output).read_record()["finished_at"] is not None:
+            effect = "would not end as it did. It is finished, and its model can be used as it is. To train further"
         raise CoachError(
             f"{problem}. An earlier release began it, and this one reads data and grades answers more exactly, so it "
-            f"would not end as it would have. To go on with its weights, moments and step: {command}"
+            f"{effect} with its weights, moments and step: {way_to_go_on(config)}"
         )
     instead = instead or f"fork it: give a new output, and resume_from {output}"
     raise CoachError(

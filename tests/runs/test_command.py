@@ -49,8 +49,8 @@ def test_behind_a_wrapper_torchruns_variables_give_the_launcher(monkeypatch):
     for name, value in (variables | {"MASTER_ADDR": "first", "MASTER_PORT": "29500"}).items():
         monkeypatch.setenv(name, value)
     with running("dpo"):
-        command = resume_command("old", "--resume_from", "old", output="new")
+        command = resume_command("old", "--accept_changes")
     assert command.endswith(
         "torchrun --nnodes=2 --node_rank=1 --master_addr=first --master_port=29500 --nproc_per_node=8 -m coach dpo "
-        "--config old/config.yaml --output new --resume_from old"
+        "--config old/config.yaml --output old --accept_changes"
     )

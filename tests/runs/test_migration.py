@@ -29,7 +29,8 @@ def _in_a_copy(tmp_path, monkeypatch):
 
 
 def grpo(more):
-    main(["grpo", *FLAGS.split(), *more.split()])
+    flags = FLAGS.replace("--data prompts.jsonl", "") if "--data" in more else FLAGS
+    main(["grpo", *flags.split(), *more.split()])
 
 
 def test_it_goes_on_with_that_releases_defaults_and_adopts_fingerprints(monkeypatch):
@@ -60,3 +61,28 @@ def test_a_corrected_rule_is_named_with_the_command_that_goes_on():
     log = toy.logged(Path("rule"))
     assert (log[:1], [(line["step"], line["lr"]) for line in log[1:]]) == (before, [(2, 1e-5), (3, 1e-5)])
     assert RunFolder("rule").read_record()["accepted_changes"] == [{"step": 1, "changes": ["the corrected rule gsm8k"]}]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--data rows", {"data": ["rows#train"]}),
+        ("--data rows/prompts.jsonl rows/heldout.jsonl", {"data": ["rows/prompts.jsonl"]}),
+        ("--eval_data prompts.jsonl --eval_steps 1", {"eval_data": [], "eval_ratio": 0.1}),
+        ("--eval_data rows/heldout.jsonl --pretrain moved", {"pretrain": "moved"}),
+    ],
+)
+def test_data_that_is_now_refused_or_overlaps_comes_with_a_command_that_goes_on(flags, expected):
+    first, *rest = Path("prompts.jsonl").read_text().splitlines(keepends=True)
+    Path("rows").mkdir()
+    Path("rows/heldout.jsonl").write_text(first)
+    Path("rows/prompts.jsonl").write_text("".join(rest))
+    Path("base").rename(expected.get("pretrain", "base"))
+    before = toy.logged(Path("grpo"))
+    with pytest.raises(SystemExit, match="An earlier release began") as refusal:
+        grpo(f"--output grpo {flags}")
+    assert Path("grpo/migrated.yaml").stat().st_mode & 0o077 == 0
+    main(shlex.split(re.search(r"weights, moments and step: .*?(grpo .*)", str(refusal.value))[1]))
+    log, config = toy.logged(Path("grpo")), yaml.safe_load(Path("grpo/config.yaml").read_text())
+    assert (log[:1], [(line["step"], line["lr"]) for line in log[1:]]) == (before, [(2, 1e-5), (3, 1e-5)])
+    assert {name: config[name] for name in expected} == expected
