@@ -28,7 +28,7 @@ test: lint browser $(NEWER_COLOSSALAI) $(TEXTWORLD)
 test-slow: $(DEV_READY) $(TEXTWORLD) $(OLDER_TRANSFORMERS)
 	$(INSTALL) --no-deps fast-downward-textworld==20.6.4
 	$(BIN)/pytest tests/environments/test_textworld.py
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile --durations 10
 
 # Random weights, so nothing is downloaded.
 test-gpu: $(DEV_READY)

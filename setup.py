@@ -25,6 +25,7 @@ setup(
         "datasets>=4",
         "docstring-parser>=0.16",
         "filelock>=3.12",
+        "huggingface-hub>=1",
         "jinja2>=3.1",
         "jsonargparse>=4.40",
         "loralib>=0.1.2",
@@ -41,7 +42,7 @@ setup(
     extras_require={
         "bitsandbytes": ["bitsandbytes>=0.50"],
         "colossalai": ["colossalai==0.3.6"],
-        "math": ["math-verify>=0.9"],
+        "math": ["math-verify>=0.9", "sympy>=1.13"],
         "sentence-transformers": ["sentence-transformers>=5"],
         "textworld": ["textworld[pddl]>=1.6"],
         "wandb": ["wandb>=0.20"],

@@ -1,5 +1,6 @@
 """The pipeline on two ranks."""
 
+import os
 from functools import partial
 
 from coach.strategies import StrategyConfig, make_strategy
@@ -23,7 +24,11 @@ def whole_run(base, output, name):
         return lock.run(base, output, strategy, **settings), max(counts)
 
 
+class BrokenOnRank1(lock.Lock):
+    def step(self, message):
+        return 1 / 0 if os.environ["RANK"] == "1" else super().step(message)
+
+
 def failure(base, output):
     strategy = make_strategy(StrategyConfig(strategy="ddp"))
-    env = type("Broken", (lock.Lock,), {"step": lambda *_: 1 / 0}) if strategy.rank else lock.Lock
-    return toy.error_of(lambda: lock.run(base, output, strategy, env))
+    return toy.error_of(lambda: lock.run(base, output, strategy, BrokenOnRank1))

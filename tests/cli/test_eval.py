@@ -65,12 +65,13 @@ def test_a_policy_against_a_reference(measure, tmp_path):
 
 def test_a_reward_model_gets_what_its_run_logged(measure, gpt2_folder, tmp_path):
     swapped = [pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in PAIRS[:3]]
-    held_out, run = PAIRS[3:] + swapped, tmp_path / "run"
+    held_out, run = [pair | {"prompt": f"and {pair['prompt']}"} for pair in PAIRS], tmp_path / "run"
     files = {"data": jsonl(tmp_path / "a.jsonl", PAIRS), "eval_data": jsonl(tmp_path / "b.jsonl", held_out)}
     coach("rm", pretrain=gpt2_folder, output=run, lora_rank=2, lr=1e-2, max_steps=10, **files)
     for folder in ("model", "adapter"):
         found = measure(held_out, pretrain=run / folder)
-        assert found["accuracy"] == 0.7 == pytest.approx(column(run, "eval_accuracy")[-1])
+        assert measure(PAIRS[3:] + swapped, pretrain=run / folder)["accuracy"] == 0.7
+        assert found["accuracy"] == pytest.approx(column(run, "eval_accuracy")[-1])
         assert found["margin"] == pytest.approx(column(run, "eval_margin")[-1], abs=1e-5)
         refused("is a reward model", "generate", pretrain=run / folder, prompt="the")
 

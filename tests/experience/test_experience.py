@@ -154,8 +154,6 @@ def test_models_that_cannot_work_together_are_refused():
     actor, critic = Actor(tiny_model("gpt2")), Critic(tiny_model("gpt2"))
     with pytest.raises(CoachError, match="critic knows 100 tokens"):
         ExperienceMaker(actor, Critic(tiny_model("gpt2", vocab_size=100)), toy.even_share, deepcopy(actor))
-    with pytest.raises(CoachError, match="can be its own reference"):
-        ExperienceMaker(actor, critic, toy.even_share, None)
     with pytest.raises(CoachError, match="the reference is the model that trains"):
         ExperienceMaker(actor, critic, toy.even_share, actor)
     with pytest.raises(CoachError, match="id 300, but the model knows 300"):

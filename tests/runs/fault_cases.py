@@ -22,7 +22,7 @@ from tests.tiny import tiny_folder
 
 REWARDS = """
 import os
-def fine(completions): return [sum(map(ord, text)) % 97 / 97 for text in completions]
+def fine(completions): return [sum(map(ord, str(text))) % 97 / 97 for text in completions]
 def raises(completions): return [1 / (os.environ["RANK"] != "1")] * len(completions)
 def nan(completions): return [float("nan" if os.environ["RANK"] == "1" else 0)] * len(completions)
 """

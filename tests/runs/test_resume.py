@@ -358,7 +358,7 @@ def test_a_changed_classifier_is_refused(tmp_path, tokenizer):
         torch.manual_seed(seed)
         AutoModelForSequenceClassification.from_config(tiny_config("gpt2")).save_pretrained(tmp_path / "judge")
         tokenizer.save_pretrained(tmp_path / "judge")
-        rewards = [toy.even_share, load_reward(tmp_path / "judge")]
+        rewards = [toy.even_share, load_reward(tmp_path / "judge", label=1)]
         run("ppo", tmp_path / "run", max_steps=1 + seed, reward=rewards, tokenizer=tokenizer)
 
     with_classifier(0)
