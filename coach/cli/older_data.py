@@ -52,7 +52,7 @@ def _remedies(settings: TrainCommand) -> Iterator[dict[str, Any]]:
     yield changes
     if settings.eval_data:
         yield changes | {"eval_data": [], "eval_ratio": 0.1}
-    yield changes | {"eval_data": [], "eval_ratio": None, "eval_steps": 0}
+    yield changes | {"eval_data": [], "eval_ratio": None, "eval_steps": None}
 
 
 def _with_split(spec: str, split: str) -> str:

@@ -24,7 +24,9 @@ def shared_length(*sequences: Sequence[Any]) -> int:
 def split_texts(chosen: str, rejected: str) -> Example:
     """The prompt is what both start with. A space at its end goes to the sides, as in a word's token."""
     prompt = chosen[: shared_length(chosen, rejected)].removesuffix(" ")
-    return Example(prompt, [chosen[len(prompt) :], rejected[len(prompt) :]])
+    # The replies may start alike too, so the question is taken to end with its mark or its line.
+    opening = re.split(r"(?<=\?)|\n", prompt.lstrip(), maxsplit=1)[0]
+    return Example(prompt, [chosen[len(prompt) :], rejected[len(prompt) :]], opening=opening)
 
 
 def split_messages(chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], list[Content]]:
@@ -72,7 +74,7 @@ def split_dialogues(chosen: str, rejected: str, *, as_messages: bool) -> Example
     end = found + len(_ASSISTANT) if found >= 0 else 0
     sides = [chosen[end:], rejected[end:]]
     spans = [[Span(*turn.span(), 0.0) for turn in _HUMAN_TURN.finditer(side)] for side in sides]
-    return Example(chosen[:end], sides, spans=spans)
+    return Example(chosen[:end], sides, spans=spans, opening=_SPEAKER.split(chosen, maxsplit=2)[2])
 
 
 def _is_reply(side: Any) -> bool:

@@ -131,7 +131,7 @@ def _key_of_text(example: Example) -> PromptKey:
     prompt, sides = example.prompt, example.completions
     if isinstance(prompt, str):
         texts = [prompt if prompt.strip() else str(sides)]
-        return PromptKey(*[_hash(texts)] * 2)
+        return PromptKey(_hash([example.opening] if example.opening else texts), _hash(texts))
     if example.whole and sides and isinstance(sides[0], list):
         prompt = prompt + [turn for turn in sides[0] if isinstance(turn, dict) and {"role", "content"} <= turn.keys()]
     asked = [turn for turn in prompt if turn["role"] not in ("assistant", "tool")]

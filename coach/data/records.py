@@ -56,6 +56,8 @@ class Example:
     """The row's own variables for the chat template."""
     prefill: bool = False
     """The prompt's last message is the start of the assistant's reply, which each completion continues."""
+    opening: str | None = None
+    """The first question in a text prompt that runs on past it. Rows that open alike are held out together."""
 
     @property
     def has_empty_prompt(self) -> bool:

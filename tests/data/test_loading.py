@@ -207,6 +207,10 @@ def test_the_pieces_of_a_conversation_stay_on_one_side():
     assert (list(train.values()), list(evaluation.values())) == ([2] * 7, [2] * 3)
 
 
+REPLY = "\n\nAssistant: b"
+TURN = f"{REPLY}\n\nHuman: c"
+
+
 def asked(tokenizer, rows):
     return Counter(tokenizer.decode(row.prefix) if hasattr(row, "prefix") else str(row.content) for row in rows)
 
@@ -216,6 +220,8 @@ def asked(tokenizer, rows):
     [
         lambda question, number: {"prompt": question, "completion": f" {number}"},
         lambda question, number: {"question": question, "chosen": f"{number}", "rejected": "no"},
+        lambda question, number: {"chosen": f"{question} {number} yes", "rejected": f"{question} {number} no"},
+        lambda question, number: dict.fromkeys(["chosen", "rejected"], f"Human: {question}" + TURN * number + REPLY),
         lambda question, number: {"messages": chat(question, str(number), f"and {number}?", "d")},
     ],
 )

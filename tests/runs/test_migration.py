@@ -69,6 +69,7 @@ def test_a_corrected_rule_is_named_with_the_command_that_goes_on():
         ("--data rows", {"data": ["rows#train"]}),
         ("--data rows/prompts.jsonl rows/heldout.jsonl", {"data": ["rows/prompts.jsonl"]}),
         ("--eval_data prompts.jsonl --eval_steps 1", {"eval_data": [], "eval_ratio": 0.1}),
+        ("--data rows/heldout.jsonl --eval_data rows/heldout.jsonl --eval_steps 1", {"eval_steps": None}),
         ("--eval_data rows/heldout.jsonl --pretrain moved", {"pretrain": "moved"}),
     ],
 )
