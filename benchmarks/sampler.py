@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.against_trl.__main__ import spread
 from benchmarks.against_trl.workloads import WORKLOADS, rows_of
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig
 from coach.models import Actor, load_tokenizer
 from coach.sampling.sampler import ActorSampler, Request
 from coach.strategies import StrategyConfig, make_strategy

@@ -31,7 +31,8 @@ class Inputs:
     @classmethod
     def read(cls, make_env: EnvironmentFactory, data: Any, config: IPRConfig, world: World) -> "Inputs":
         """Each rank reads its own, and an error on one is raised on all."""
-        found = world.own(lambda: cls._read(make_env, data, config))
+        with world.failing_together():
+            found = cls._read(make_env, data, config)
         if found.held_out:
             world.warn(f"{found.held_out} expert trajectories are of validation or test tasks, and are left out")
         return found

@@ -9,8 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from coach.config.agent import IPRConfig
-from coach.config.model import LoraConfig, ModelConfig, check_quantized_strategy
-from coach.config.source import loading_pretrain
+from coach.config.model import LoraConfig, ModelConfig, check_quantized_strategy, loading_pretrain
 from coach.config.strategy import OptimizerConfig
 from coach.data import Encoder
 from coach.keys import derive_key

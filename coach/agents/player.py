@@ -6,7 +6,7 @@ from typing import Any
 
 from coach.agents.records import Trajectory
 from coach.config.agent import IPRConfig
-from coach.config.episodes import EpisodeConfig
+from coach.config.rollouts import EpisodeConfig
 from coach.environments.base import EnvironmentFactory
 from coach.environments.records import Start
 from coach.environments.runner import EpisodeRunner

@@ -7,7 +7,7 @@ from typing import Any
 
 from coach.agents.experts import Demonstration, after_preamble
 from coach.agents.records import Trajectory, actions_in
-from coach.config.episodes import EpisodeConfig
+from coach.config.rollouts import EpisodeConfig
 from coach.environments.base import EnvironmentFactory, Message, Task
 from coach.environments.pool import EnvironmentPool, State
 from coach.environments.records import Start

@@ -39,7 +39,7 @@ class Callbacks:
             kind = type(callback).__name__
             self._named[f"{kind}.{sum(name.startswith(f'{kind}.') for name in self._named)}"] = callback
         used = [hook for hook in _HOOKS if any(_overrides(callback, hook) for callback in callbacks)]
-        self._used = set().union(*world.share(used))
+        self._used = set().union(*world.all_gather(used))
         self.attach(**views)
 
     def attach(self, **views: Any) -> None:

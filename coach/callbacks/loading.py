@@ -8,7 +8,7 @@ from coach.callbacks.checkpoint import SaveCheckpoint
 from coach.callbacks.early_stopping import EarlyStopping
 from coach.callbacks.performance import PerformanceEvaluator
 from coach.callbacks.weights_and_biases import WeightsAndBiases
-from coach.config.callbacks import CallbackConfig, class_name
+from coach.config.training import CallbackConfig, class_name
 from coach.errors import CoachError
 from coach.plugins import is_plugin, load_plugin, users_code, with_arguments
 

@@ -68,7 +68,7 @@ class PerformanceEvaluator(Callback):
 
     def on_fit_end(self) -> None:
         world = self.trainer.strategy.world
-        self.results = {"peak_memory_gib": max(world.share(self._peak_bytes())) / 2**30}
+        self.results = {"peak_memory_gib": max(world.all_gather(self._peak_bytes())) / 2**30}
         measured = {name: phase for name, phase in self._phases.items() if phase.seconds}
         for name, phase in measured.items():
             self.results[f"{name}_samples_per_second"] = phase.samples / phase.seconds

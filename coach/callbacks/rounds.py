@@ -36,7 +36,7 @@ class RoundHooks:
 
     def stopped(self) -> bool:
         """Whether any rank has asked for that."""
-        return any(self._world.share(self._stop_wish))
+        return any(self._world.all_gather(self._stop_wish))
 
     @contextmanager
     def running(self, config: IPRConfig) -> Iterator[None]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from coach.cli.terminal import note
 from coach.config.commands.training import AgentCommand, RMCommand, SFTCommand, TrainCommand
-from coach.config.episodes import EnvironmentConfig
+from coach.config.rollouts import EnvironmentConfig
 from coach.runs.command import coach_program
 from coach.runs.settings import shown
 from coach.strategies import Strategy

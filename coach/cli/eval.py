@@ -9,10 +9,8 @@ from coach.cli.inference import Inference
 from coach.cli.reference import check_reference
 from coach.config.base import shared_values
 from coach.config.commands.inference import EvalCommand
-from coach.config.episodes import EpisodeConfig
-from coach.config.rewards import ScoringConfig
-from coach.config.sampling import SamplingConfig
-from coach.config.source import source_of
+from coach.config.model import source_of
+from coach.config.rollouts import EpisodeConfig, SamplingConfig, ScoringConfig
 from coach.data import Rows, load_groups, load_prompts, sources
 from coach.environments import evaluate_episodes
 from coach.errors import CoachError

@@ -15,9 +15,8 @@ from docstring_parser import parse_from_object
 
 from coach.cli.terminal import show
 from coach.cli.values import typed
-from coach.config.base import ARGUMENTS, PRIVATE, C, Config
+from coach.config.base import ARGUMENTS, PRIVATE, C, Config, suggestion
 from coach.config.documents import MAX_DEPTH, Unquoted, dump_document, parse_document, read_document
-from coach.config.names import suggestion
 from coach.errors import CoachError
 
 _TEXTS = ("system_prompt", "chat_template", "reward_label")

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from coach.cli import terminal
 from coach.cli.flags import parse_settings
-from coach.config.base import Config
+from coach.config.base import Config, suggestion
 from coach.config.commands import files, inference, training
-from coach.config.names import suggestion
-from coach.config.savings import naming_savings
-from coach.config.source import loading_pretrain
+from coach.config.model import loading_pretrain
+from coach.config.strategy import naming_savings
 from coach.errors import CoachError, exit_on_error
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from coach.config.episodes import EpisodeConfig
 from coach.config.model import ModelConfig
 from coach.config.offline import DPOConfig
+from coach.config.rollouts import EpisodeConfig
 from coach.config.strategy import OptimizerConfig, default_lr
 from coach.config.training import MAX_BATCH_SIZE, MAX_EPOCHS, Schedule
 from coach.errors import CoachError

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from coach.config.episodes import EpisodeConfig
-from coach.config.rewards import ScoringConfig
-from coach.config.sampling import MAX_SAMPLES
+from coach.config.rollouts import MAX_SAMPLES, EpisodeConfig, ScoringConfig
 from coach.config.training import MAX_BATCH_SIZE, TrainConfig
 from coach.errors import CoachError
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 from statistics import NormalDist, fmean, stdev
 from typing import Any, get_args
 
-from coach.config.episodes import EpisodeConfig
-from coach.config.sampling import MAX_SAMPLES
+from coach.config.rollouts import MAX_SAMPLES, EpisodeConfig
 from coach.environments.base import EnvironmentFactory, Task
 from coach.environments.records import Ending, Episode, Start
 from coach.environments.runner import EpisodeRunner

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from coach.config.episodes import EpisodeConfig
+from coach.config.rollouts import EpisodeConfig
 from coach.data.examples import ExampleEncoder
 from coach.environments.base import Step
 from coach.environments.pool import Call, EnvironmentPool, State

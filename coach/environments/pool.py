@@ -12,7 +12,7 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any, Generic, TypeVar
 
-from coach.config.episodes import EpisodeConfig
+from coach.config.rollouts import EpisodeConfig
 from coach.data.messages import brief, to_messages, to_tools
 from coach.environments.base import Environment, EnvironmentFactory, Message, Step
 from coach.environments.loading import built

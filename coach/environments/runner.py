@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
-from coach.config.episodes import EpisodeConfig
+from coach.config.rollouts import EpisodeConfig
 from coach.data import Encoder
 from coach.data.examples import ExampleEncoder
 from coach.environments.base import EnvironmentFactory, Task
@@ -49,7 +49,8 @@ class EpisodeRunner:
         self._sampler = ActorSampler(actor, config, self._world, Encoder(tokenizer, config).stop_ids, tokenizer)
         self._limit = min(filter(None, [config.max_length, actor.position_limit]), default=None)
         self._has_played, self._batches_with_tool_errors = False, 0
-        self._pool = self._world.own(lambda: EnvironmentPool(make_env, config))
+        with self._world.failing_together():
+            self._pool = EnvironmentPool(make_env, config)
 
     def tasks(self, split: str) -> list[Task]:
         """The environment's tasks for `train`, `validation` or `test`."""

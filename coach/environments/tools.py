@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from coach.config.data import DataConfig
-from coach.config.rewards import RewardConfig
+from coach.config.rollouts import RewardConfig
 from coach.data import Prompt, Rows, load_prompts
 from coach.data.columns import snake_case
 from coach.data.messages import to_messages
@@ -19,7 +19,7 @@ from coach.errors import CoachError
 from coach.rewards.base import Reward, Turn, Verdict
 from coach.rewards.coverage import check_rows
 from coach.rewards.loading import load_rewards, rules_for
-from coach.rewards.panel import Answers, Panel, decoded_turns
+from coach.rewards.panel import Answers, RewardSet, decoded_turns
 from coach.rewards.replies import last_message
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
@@ -55,7 +55,7 @@ def load_tools(
             "the environment tools needs a reward: a model, file.py:function, or the rule kk, gsm8k or math"
         )
     rewards = load_rewards(specs, strategy=strategy, label=config.reward_label, whole=True)
-    panel = Panel(rewards, config.reward_weights, config, world)
+    panel = RewardSet(rewards, config.reward_weights, config, world)
     world.warn(*check_rows(rewards, {"data": train, "eval_data": held_out}, config))
     splits = {"train": train} | ({"validation": held_out} if held_out else {})
     return partial(ToolEnvironment, toolbox, splits, panel, tokenizer)
@@ -81,8 +81,8 @@ def _check_tasks(name: str, rows: Rows[Prompt], world: World) -> None:
 class ToolEnvironment:
     """A turn with tool calls gets their results. One without is the answer, and ends the episode."""
 
-    def __init__(self, toolbox: Toolbox, splits: Mapping[str, Rows[Prompt]], panel: Panel, tokenizer: Any) -> None:
-        self._toolbox, self._splits, self._panel, self._tokenizer = toolbox, splits, panel, tokenizer
+    def __init__(self, toolbox: Toolbox, splits: Mapping[str, Rows[Prompt]], panel: RewardSet, tokenizer: Any) -> None:
+        self._toolbox, self._splits, self._rewards, self._tokenizer = toolbox, splits, panel, tokenizer
         self.tools = toolbox.schemas
 
     def tasks(self, split: str) -> list[Task]:
@@ -116,7 +116,7 @@ class ToolEnvironment:
         for place, episode in enumerate(episodes):
             places.setdefault(episode.task, []).append(place)
         answers = [self._answers(self._prompt(task), [episodes[at] for at in own]) for task, own in places.items()]
-        judged = dict(zip(chain.from_iterable(places.values()), self._panel.judge(answers), strict=True))
+        judged = dict(zip(chain.from_iterable(places.values()), self._rewards.judge(answers), strict=True))
         return [Verdict(one.score, None, one.error, one.incidents) for _, one in sorted(judged.items())]
 
     def close(self) -> None:
@@ -139,7 +139,7 @@ class ToolEnvironment:
         return Answers(prompt, completions, ids, finished, [self._last_turn(one) for one in episodes])
 
     def _last_turn(self, episode: Episode) -> Turn:
-        if not episode.rows or not self._panel.has_rule:
+        if not episode.rows or not self._rewards.has_rule:
             return Turn()
         prefix, (own,) = episode.rows[-1].prefix, episode.rows[-1].continuations
         start = max((at + 1 for at, weight in enumerate(own.weights) if not weight), default=0)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from coach.config.episodes import EpisodeConfig
+from coach.config.rollouts import EpisodeConfig
 from coach.data import Continuation, Group, Prompt, Rows
 from coach.data.report import Report
 from coach.data.rows import digest

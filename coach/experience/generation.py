@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from coach.config.rewards import ScoringConfig
-from coach.config.sampling import MAX_SAMPLES, SamplingConfig
+from coach.config.rollouts import MAX_SAMPLES, SamplingConfig, ScoringConfig
 from coach.data import Prompt, load_prompts
 from coach.experience.records import Sample
 from coach.experience.responder import Responder

@@ -11,13 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coach.config.base import names_of
-from coach.config.episodes import EpisodeConfig
+from coach.config.base import names_of, suggestion
 from coach.config.grpo import GRPOConfig
-from coach.config.names import suggestion
 from coach.config.online import OnlineConfig
 from coach.config.ppo import PPOConfig
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import EpisodeConfig, SamplingConfig
 from coach.data import Prompt, load_prompts
 from coach.environments.base import EnvironmentFactory
 from coach.errors import CoachError

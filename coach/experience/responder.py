@@ -5,15 +5,14 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from coach.config.rewards import ScoringConfig
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig, ScoringConfig
 from coach.data import Continuation, Encoder, Prompt
 from coach.errors import CoachError
 from coach.experience.records import Sample, by_prompt, groups_of
 from coach.keys import derive_key
 from coach.rewards import Reward
 from coach.rewards.models import ModelReward
-from coach.rewards.panel import Answers, Panel, decoded_turns
+from coach.rewards.panel import Answers, RewardSet, decoded_turns
 from coach.rewards.rule import TAGS
 from coach.sampling.sampler import ActorSampler, Request, Sampler
 from coach.strategies.world import World
@@ -41,7 +40,7 @@ class Responder:
         self._tokenizer = tokenizer if hasattr(tokenizer, "decode") else None
         self._encoder = encoder = None if self._tokenizer is None else Encoder(tokenizer, config)
         self.sampler: Sampler = ActorSampler(actor, config, world, encoder.stop_ids if encoder else (), tokenizer)
-        self._panel = Panel(
+        self._rewards = RewardSet(
             rewards,
             weights,
             scoring or ScoringConfig(),
@@ -79,7 +78,7 @@ class Responder:
 
     def score(self, samples: Sequence[Sample]) -> list[Sample]:
         """`samples` with their scores and levels. Those of one prompt are neighbours."""
-        judged = self._panel.judge([self._answers(own) for own in by_prompt(samples)], groups_of(samples))
+        judged = self._rewards.judge([self._answers(own) for own in by_prompt(samples)], groups_of(samples))
         if errors := [one.error for one in judged if one.error]:
             self._world.warn(f"{len(errors)} of {len(samples)} samples are left out, the first because {errors[0]}")
         return [
@@ -96,7 +95,7 @@ class Responder:
 
     def _answers(self, samples: list[Sample]) -> Answers:
         prompt, ids = samples[0].prompt, [list(sample.response.ids) for sample in samples]
-        turns = decoded_turns(self._tokenizer, prompt.ids, ids) if self._panel.has_rule and self._tokenizer else ()
+        turns = decoded_turns(self._tokenizer, prompt.ids, ids) if self._rewards.has_rule and self._tokenizer else ()
         return Answers(
             prompt, list(map(self._completion, samples)), ids, [sample.finished for sample in samples], turns
         )

@@ -6,8 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from coach.config.model import TuningConfig
-from coach.config.source import loading_pretrain
+from coach.config.model import TuningConfig, loading_pretrain
 from coach.errors import CoachError
 from coach.memory.job import GIB, Job, Machine
 from coach.memory.parts import AFTER_LOADING, ALWAYS, LOADING, Model, Part, Reckoning

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from coach.config.model import ModelConfig, check_quantized_strategy
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig
 from coach.config.strategy import StrategyConfig
 from coach.config.training import TrainConfig
 from coach.errors import CoachError

@@ -10,17 +10,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from coach.config.model import TuningConfig
-from coach.config.source import loading_from
+from coach.config.model import TuningConfig, loading_from
 from coach.data import Encoder
 from coach.data.groups import Group
 from coach.errors import CoachError
 from coach.models import families, lora, origin, stored, token_rows, tuning
 from coach.models.experts import Routing
-from coach.models.head import Entropy, ToLogits, log_probabilities, output_layer, plain
+from coach.models.head import Entropy, ReduceLogits, ToLogits, log_probabilities, output_layer, plain, reduce_in_chunks
 from coach.models.loading import load_language_model, load_tokenizer
 from coach.models.scorer import Scorer
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 
 log = logging.getLogger(__name__)
 
@@ -103,17 +102,26 @@ class Actor(Scorer):
         reference: bool = False,
         entropy: Entropy = False,
         routing: Routing | None = None,
-    ) -> Tensor:
+        reduce_logits: ReduceLogits | None = None,
+        lazy_logits: bool = False,
+    ) -> Any:
         """The log-probability of every weighted token, in order: fp32 [tokens].
 
         With `reference`, the adapters are as they were before training. With `entropy` the output is [tokens, 2]: the
         log-probability, and the entropy of the distribution that it comes from. A "logged" one has no gradient.
+
+        Two options serve losses over the whole vocabulary. With `reduce_logits` the output is what that makes of each
+        token's logits. With `lazy_logits` it is a function from a slice of the tokens to their logits.
         """
         with lora.as_reference(self) if reference else nullcontext():
             states = self._before_logits(self.scored_states(groups, routing))
-            to_logits = self._to_logits()
+            to_logits = self._to_logits(copy=lazy_logits)
+        if lazy_logits:
+            return lambda positions: to_logits(states[positions])
+        if reduce_logits:
+            return reduce_in_chunks(to_logits, states, reduce_logits, self.vocab_size)
         ids = [own.ids[t] for group in groups for own in group.continuations for t in own.trained]
-        targets = sent(ids, states.device, torch.long)
+        targets = to_device(ids, states.device, torch.long)
         return log_probabilities(to_logits, states, targets, temperature, self.vocab_size, entropy)
 
     def run(self, **inputs: Any) -> Any:
@@ -143,8 +151,8 @@ class Actor(Scorer):
     def _before_logits(self, states: Tensor) -> Tensor:
         return plain(families.before_output_layer(self.model, states)) if self._head_is_known else states
 
-    def _to_logits(self) -> ToLogits:
-        return output_layer(self.model) if self._head_is_known else Tensor.float
+    def _to_logits(self, copy: bool = False) -> ToLogits:
+        return output_layer(self.model, copy) if self._head_is_known else Tensor.float
 
     @torch.no_grad()
     @stored.briefly()

@@ -14,7 +14,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from coach.config.source import source_of
+from coach.config.model import source_of
 from coach.errors import CoachError
 from coach.models import adapter, origin, source
 from coach.runs import checkpoint

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig
 
 from coach.config.base import names_of
-from coach.config.source import SourceConfig, loading_from
+from coach.config.model import SourceConfig, loading_from
 from coach.errors import CoachError
 from coach.models import tuning
 from coach.models.actor import Actor

@@ -23,7 +23,7 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from coach.config.source import source_of
+from coach.config.model import source_of
 
 # These keep their positions in `position_ids` and do nothing in attention but a causal softmax.
 _PACKABLE = {"gpt2", "opt", "roberta", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}

@@ -24,16 +24,22 @@ Entropy = bool | Literal["logged"]
 
 ToLogits = Callable[[Tensor], Tensor]
 
+ReduceLogits = Callable[[Tensor, slice], Tensor]
+"""From a chunk of logits, [positions, vocabulary], and which positions those are, to a value for each."""
+
 
 def plain(tensor: Tensor) -> Tensor:
     """Drop Gemini's tensor subclass, which spreads to every result and loses in-place operations."""
     return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
 
 
-def output_layer(model: PreTrainedModel) -> ToLogits:
-    """The model's output layer as a function from [positions, width] to fp32 [positions, vocabulary]."""
-    layer = model.get_output_embeddings()
-    weight, bias = whole(layer.weight), None if layer.bias is None else whole(layer.bias)
+def output_layer(model: PreTrainedModel, copy: bool = False) -> ToLogits:
+    """The model's output layer as a function from [positions, width] to fp32 [positions, vocabulary].
+
+    An engine may free the weights when the model's forward returns. With `copy` the function outlives that.
+    """
+    layer, take = model.get_output_embeddings(), (lambda weight: plain(weight.clone())) if copy else whole
+    weight, bias = take(layer.weight), None if layer.bias is None else take(layer.bias)
     own = token_rows.of_output_layer(model)
     rows = None if own is None else own.current()
 
@@ -64,6 +70,17 @@ def log_probabilities(
     chunks = list(zip(states.split(size), targets.split(size), strict=True))
     early = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-KEPT_CHUNKS]]
     return torch.cat(early + [score(*chunk) for chunk in chunks[-KEPT_CHUNKS:]])
+
+
+def reduce_in_chunks(to_logits: ToLogits, states: Tensor, reduce: ReduceLogits, vocab: int) -> Tensor:
+    """[positions] What `reduce` makes of the logits. Backward computes each chunk again, so none is kept."""
+
+    def chunk(states: Tensor, positions: slice) -> Tensor:
+        return reduce(to_logits(states), positions)
+
+    size = max(1, CHUNK_LOGITS // 4 // vocab)  # a divergence holds several tensors of a chunk's size
+    parts = ((part, slice(number * size, (number + 1) * size)) for number, part in enumerate(states.split(size)))
+    return torch.cat([checkpoint(chunk, *part, use_reentrant=False) for part in parts])
 
 
 class _Chosen(torch.autograd.Function):

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from coach.models import families
 from coach.models.forwards import Forward
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 
 
 def enable(model: PreTrainedModel) -> None:
@@ -25,7 +25,7 @@ def wanted_inputs(model: PreTrainedModel, places: Collection[int], device: torch
     """
     if families.last_dense_layer(model) is None:
         return {}
-    return {"coach_wanted": sent(sorted(set(places)) or [0], device)}
+    return {"coach_wanted": to_device(sorted(set(places)) or [0], device)}
 
 
 def _forward(layer: nn.Module, states: Tensor, *args: Any, coach_wanted: Tensor | None = None, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from coach.data.groups import Group
 from coach.models import families
 from coach.models.attention import GroupAttention, attention_inputs
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _packed(model: PreTrainedModel, groups: Sequence[Group], device: torch.devic
             positions += range(len(group.prefix), len(group.prefix) + len(fed))
             last.append(len(ids) - 1)
             segments[-1].append(len(fed))
-    inputs = token_inputs(model, sent([ids], device), sent([positions], device))
+    inputs = token_inputs(model, to_device([ids], device), to_device([positions], device))
     return Layout(inputs | attention_inputs(GroupAttention(segments), len(ids), device), before, last, rows)
 
 
@@ -85,5 +85,5 @@ def pad(rows: Sequence[Sequence[int]], device: torch.device, *, left: bool, valu
         padding = [filler] * (width - len(row))
         return [*padding, *row] if left else [*row, *padding]
 
-    ids = sent([fill(row, value) for row in rows], device)
-    return ids, sent([fill([1] * len(row), 0) for row in rows], device)
+    ids = to_device([fill(row, value) for row in rows], device)
+    return ids, to_device([fill([1] * len(row), 0) for row in rows], device)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from coach.config.source import loading_from, source_of
+from coach.config.model import loading_from, source_of
 from coach.errors import CoachError
 from coach.keys import derive_key
 from coach.models import (

@@ -19,7 +19,7 @@ from coach.models.experts import Routing
 from coach.models.forwards import Forward, function_of
 from coach.models.head import plain
 from coach.models.layout import lay_out
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 
 
 class Scorer(nn.Module):
@@ -95,8 +95,8 @@ class Scorer(nn.Module):
         states = plain(output[0]).flatten(0, 1)
         if routing is not None:
             chosen = self.model.config.get_text_config().num_experts_per_tok
-            routing.record(output.router_logits, sent(layout.rows, states.device), chosen)
-        return states.index_select(0, sent(picked, states.device, torch.long))
+            routing.record(output.router_logits, to_device(layout.rows, states.device), chosen)
+        return states.index_select(0, to_device(picked, states.device, torch.long))
 
     def _probe_ids(self) -> tuple[int, ...]:
         usable = [i for i in range(min(self.vocab_size, 64)) if i != getattr(self.model.config, "pad_token_id", None)]

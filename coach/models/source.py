@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.dynamic_module_utils import get_relative_imports
 from transformers.utils.hub import cached_file, cached_files
 
-from coach.config.source import source_of
+from coach.config.model import source_of
 from coach.errors import CoachError
 
 

@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from coach.config.model import TuningConfig
-from coach.config.source import loading_from
+from coach.config.model import TuningConfig, loading_from
 from coach.data.groups import Group
 from coach.models import families, tuning
 from coach.models.experts import Routing
 from coach.models.head import plain
 from coach.models.loading import load_body_and_head
 from coach.models.scorer import Scorer
+from coach.models.statistics import ScoreStatistics, set_statistics, statistics_of
 
 
 class ValueModel(Scorer):
@@ -68,6 +68,15 @@ class RewardModel(ValueModel):
     """Gives each continuation a score, read at its last token."""
 
     per_token = False
+
+    @property
+    def statistics(self) -> ScoreStatistics | None:
+        """The mean and the standard deviation of its scores on the pairs that it was trained on, if they are known."""
+        return statistics_of(self.model.config)
+
+    def set_statistics(self, statistics: ScoreStatistics | None) -> None:
+        """Store them, to be exported with the model. None forgets those of weights that have changed."""
+        set_statistics(self.model.config, statistics)
 
     @staticmethod
     def from_pretrained(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from coach.models.head import plain
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 
 
 def supports(query: Tensor) -> bool:
@@ -33,8 +33,8 @@ class VarlenAttention:
                 queries.append(length)
                 keys.append(length + lengths[0] if number else length)
                 start += length
-        self._order = None if keys == queries else sent(torch.cat(order), device)
-        of_queries, of_keys = (sent([0, *accumulate(lengths)], device, torch.int32) for lengths in (queries, keys))
+        self._order = None if keys == queries else to_device(torch.cat(order), device)
+        of_queries, of_keys = (to_device([0, *accumulate(lengths)], device, torch.int32) for lengths in (queries, keys))
         self._starts, self._longest = (of_queries, of_keys), (max(queries), max(keys))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

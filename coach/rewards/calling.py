@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
-from coach.config.rewards import ScoringConfig
+from coach.config.rollouts import ScoringConfig
 from coach.errors import CoachError
 from coach.rewards.base import RETRIED, Call, CodedReward, Reward, RewardFailed, Verdict, checked, describe, first_error
 from coach.rewards.function import FunctionReward

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from coach.config.rewards import ScoringConfig
+from coach.config.rollouts import ScoringConfig
 from coach.data import Prompt
 from coach.errors import CoachError
 from coach.rewards.base import Reward, first_error

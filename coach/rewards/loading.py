@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import AutoModelForSequenceClassification
 
-from coach.config.rewards import RewardConfig
-from coach.config.source import loading_from
+from coach.config.model import loading_from
+from coach.config.rollouts import RewardConfig
 from coach.data import Prompt
 from coach.errors import CoachError
 from coach.models import RewardModel, adapter, families, loading, origin

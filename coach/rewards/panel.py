@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from coach.config.rewards import ScoringConfig, check_weights
+from coach.config.rollouts import ScoringConfig, check_weights
 from coach.data import Group, Prompt
 from coach.rewards.base import TIMED_OUT, Call, Content, Reward, Turn, Verdict, checked, first_error
 from coach.rewards.calling import Caller
@@ -41,7 +41,7 @@ class Judgement(NamedTuple):
     incidents: tuple[str, ...] = ()
 
 
-class Panel:
+class RewardSet:
     """Scores samples with all `rewards`. Every rank makes the same calls.
 
     A reward model gets the sampled ids if `reads_ids` says that it can read them, and otherwise the text.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from coach.models.attention import attend
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 from coach.sampling.pages import Table
 
 _READERS = 16
@@ -21,7 +21,7 @@ class ChunkAttention:
 
     def __init__(self, table: Table, new: int, device: torch.device) -> None:
         self._length, self._past = table.length, table.length - new
-        self._pages = sent(table.pages, device)
+        self._pages = to_device(table.pages, device)
         self._visible = None
         if self._past > new:
             self._visible = torch.ones(new, table.length, dtype=torch.bool, device=device).tril(self._past)
@@ -112,7 +112,7 @@ class TokenAttention:
         return places
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return sent(values, self._device)
+        return to_device(values, self._device)
 
 
 def _attend_with_total(

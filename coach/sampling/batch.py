@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig
 from coach.data.pairs import shared_length
 from coach.errors import CoachError
 from coach.models import Actor
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 from coach.sampling.draw import choose
 from coach.sampling.padded import PaddedDecoder
 from coach.sampling.paged import PagedDecoder
@@ -107,13 +107,13 @@ class Batch:
     def _draw(self, rows: list[Row], states: Tensor, ahead: int) -> Tensor:
         """Each row's next token, after `ahead` that it has not been given yet."""
         logits = self._actor.logits(states)
-        keys, positions = sent([(row.key, row.position + ahead) for row in rows], logits.device).T
+        keys, positions = to_device([(row.key, row.position + ahead) for row in rows], logits.device).T
         if self._config.repetition_penalty == 1:
             return choose(logits, keys, positions, None, self._config)
         for row in rows:
             if row not in self._seen:
                 unseen = torch.zeros_like(logits[0], dtype=torch.bool)
-                self._seen[row] = unseen.index_fill_(0, sent(row.ids, logits.device), True)
+                self._seen[row] = unseen.index_fill_(0, to_device(row.ids, logits.device), True)
         seen = torch.stack([self._seen[row] for row in rows])
         tokens = choose(logits, keys, positions, seen, self._config)
         self._seen.update(zip(rows, seen.scatter_(1, tokens.clamp(min=0)[:, None], True), strict=True))

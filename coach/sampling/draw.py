@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig
 
 _BLOCK = 256
 

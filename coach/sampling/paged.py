@@ -10,7 +10,7 @@ from torch import Tensor
 from coach.models import Actor, last_layer
 from coach.models.attention import attention_inputs
 from coach.models.layout import token_inputs
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 from coach.sampling.attention import ChunkAttention, TokenAttention
 from coach.sampling.pages import Pages, Table
 from coach.sampling.rows import Row
@@ -59,7 +59,7 @@ class PagedDecoder:
         if not new:
             return [], None
         rows = sorted(new, key=lambda row: new[row] > 1)
-        ids = sent([token for row in rows for token in row.ids[-new[row] :]], self._device)
+        ids = to_device([token for row in rows for token in row.ids[-new[row] :]], self._device)
         self._read_contexts = len(ids) > len(rows)
         states = self._read(rows, [new[row] for row in rows], ids)
         if not twins:
@@ -151,7 +151,7 @@ class PagedDecoder:
             for table, count in zip(tables, new, strict=True)
             for at in range(table.length - count, table.length)
         ]
-        positions, slots = sent(list(zip(*places, strict=True)), self._device)
+        positions, slots = to_device(list(zip(*places, strict=True)), self._device)
         chunks = [ChunkAttention(*chunk, self._device) for chunk in zip(tables[single:], new[single:], strict=True)]
         singles: TokenAttention | None = None
 
@@ -174,7 +174,7 @@ class PagedDecoder:
         if not chunks:
             return self._actor.states(**inputs)[0]
         states = self._actor.states(**inputs, **last_layer.wanted_inputs(model, last, self._device))[0]
-        return states[sent(last, self._device)]
+        return states[to_device(last, self._device)]
 
     def _layer(self, layer: int, k: Tensor) -> Tensor:
         """A layer's cache, grown to the capacity."""

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig
 from coach.errors import CoachError
 from coach.models import Actor, products
 from coach.sampling.batch import Batch, Stops

@@ -53,11 +53,11 @@ class Strategy:
         self.offloaded = offloaded_parts(self.name, offload)
         self.world = self._join(timeout)
         self.precision = self._default_precision() if precision == "auto" else precision
-        if len(set(self.world.share(seed))) > 1:
+        if len(set(self.world.all_gather(seed))) > 1:
             raise CoachError(
                 "the ranks were given different seeds: give all the same one. Their samples will still differ"
             )
-        self.precision = self.world.share(self.precision)[0]  # hosts may differ in what `auto` finds
+        self.precision = self.world.all_gather(self.precision)[0]  # hosts may differ in what `auto` finds
         set_seed(derive_key(seed) % 2**32)
         self.world.warn(*limits.of_offload(self.name, offload, self.device.type))
 
@@ -109,7 +109,7 @@ class Strategy:
             raise CoachError("this model, or a part of it, is prepared already: `deepcopy` it before `prepare`")
         tuning.check_preparable(model, self.name, trains=optimizer is not None)
         shapes = [(name, tuple(parameter.shape)) for name, parameter in model.named_parameters()]
-        if any(other != shapes for other in self.world.share(shapes)):
+        if any(other != shapes for other in self.world.all_gather(shapes)):
             raise CoachError("the ranks built different models: each must prepare the same ones, in the same order")
         adam = None if optimizer is None else ShardAdam(optimizer)
         # A weight takes 4 bytes in fp32, and 16 with its gradient and Adam's two moments.

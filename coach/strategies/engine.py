@@ -161,7 +161,7 @@ class Engine:
             if name in shards:
                 shards[name].of(whole).copy_(pieces[name])
             if not self.replicated:
-                self.world.add_up(whole.view(torch.int32))  # as integers, so that every bit survives
+                self.world.all_reduce(whole.view(torch.int32))  # as integers, so that every bit survives
             yield name, whole
 
     def state_shapes(self) -> dict[str, torch.Size]:
@@ -225,7 +225,7 @@ def _freeze_all_but(module: nn.Module, trained: list[Tensor]) -> None:
 
 def _take_rank_0s(tensors: list[Tensor], world: World) -> None:
     """A rank that has rank 0's values already keeps its own, which may be pages of a file that all ranks share."""
-    for tensor, dtype in zip(tensors, world.share([tensor.dtype for tensor in tensors])[0], strict=True):
+    for tensor, dtype in zip(tensors, world.all_gather([tensor.dtype for tensor in tensors])[0], strict=True):
         tensor.data = tensor.data.contiguous()
         first = torch.empty_like(tensor.data, dtype=dtype) if world.rank else tensor.data
         world.broadcast(first)

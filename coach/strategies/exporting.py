@@ -100,7 +100,8 @@ def _writer(world: World, path: Path, writes: bool, staging: Staging) -> Iterato
             work(staged)
 
     with ExitStack() as stack:
-        staged = world.own(lambda: stack.enter_context(staging(path)) if writes else None)
+        with world.failing_together():
+            staged = stack.enter_context(staging(path)) if writes else None
         yield lambda work: world.each(partial(run, work))
         world.each(stack.close)
 

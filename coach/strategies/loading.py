@@ -20,9 +20,11 @@ from coach.strategies.world import World
 def load_model(world: World, path: Path, model: nn.Module, strict: bool) -> None:
     """Set the weights of `model` from a .pt file, a model folder or an adapter folder."""
     if path.suffix == ".pt":
-        state, loaded = world.own(lambda: read_file(path)), None
+        with world.failing_together():
+            state, loaded = read_file(path), None
     else:
-        state, loaded = world.own(lambda: export.read_model(path, scorer_of(model)))
+        with world.failing_together():
+            state, loaded = export.read_model(path, scorer_of(model))
     if not isinstance(scorer := unwrap(model), Scorer):
         model.load_state_dict(state, strict)
     elif loaded is not None:  # an adapter: the model is now as `from_pretrained` would give it, reference included

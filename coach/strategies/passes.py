@@ -36,7 +36,7 @@ def by_continuation(outputs: Iterable[tuple[MicroBatch, Tensor]], world: World, 
         if micro.groups:
             sizes = [len(own.trained) if per_token else 1 for own in continuations(micro.groups)]
             mine |= {row: part.numpy() for row, part in zip(micro.rows, output.cpu().split(sizes), strict=True)}
-    rows = {row: part for theirs in world.share(mine) for row, part in theirs.items()}
+    rows = {row: part for theirs in world.all_gather(mine) for row, part in theirs.items()}
     return [torch.from_numpy(rows[row]) for row in range(len(rows))]
 
 

@@ -143,7 +143,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         blocks = [block for gradient in self.engine.gradients().values() for block in _short_rows(gradient)]
         norms = [torch.linalg.vector_norm(block, dim=1, dtype=torch.float32) for block in blocks if block.numel()]
         squares = (torch.cat(norms) if norms else torch.zeros(1)).to(device).double().square().sum()
-        return math.sqrt(squares if self.engine.replicated else self.engine.world.add_up(squares))
+        return math.sqrt(squares if self.engine.replicated else self.engine.world.all_reduce(squares))
 
 
 def _short_rows(flat: Tensor, width: int = 2**13) -> tuple[Tensor, Tensor]:

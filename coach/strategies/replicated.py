@@ -55,7 +55,7 @@ class LocalEngine(Engine):
             return
         for parameter in self._parameters.values():
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = self.world.add_up(gradient.div_(self.world.size))
+            parameter.grad = self.world.all_reduce(gradient.div_(self.world.size))
 
     def shards(self) -> list[Shard]:
         return self._shards

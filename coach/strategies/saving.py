@@ -25,7 +25,7 @@ def save_file(world: World, path: Path, only_rank0: bool, gather: Callable[[bool
 
 def is_writer(world: World, path: Path, only_rank0: bool) -> bool:
     """Rank 0 writes, or the first rank that names each path."""
-    return world.rank == (0 if only_rank0 else world.share(path.resolve()).index(path.resolve()))
+    return world.rank == (0 if only_rank0 else world.all_gather(path.resolve()).index(path.resolve()))
 
 
 def weights_of(model: nn.Module, keep: bool) -> dict[str, Tensor]:

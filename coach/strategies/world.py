@@ -72,7 +72,12 @@ class World:
             _heartbeat.timeout = timeout
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
-    def share(self, value: T) -> list[T]:
+    @property
+    def data(self) -> "World":
+        """The ranks along the data axis, over which a batch is dealt."""
+        return self
+
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's `value`, by rank."""
         values = [value] * self.size
         if heartbeat := self._heartbeat:
@@ -109,21 +114,24 @@ class World:
             with self._doing("working"):
                 result = work()
         except (Exception, Interrupted, SystemExit) as error:
-            self.share((None, self._for_others(error)))
+            self.all_gather((None, self._for_others(error)))
             raise
-        outcomes: list[tuple[Any, BaseException | None]] = self.share((result, None))
+        outcomes: list[tuple[Any, BaseException | None]] = self.all_gather((result, None))
         if failure := next((failure for _, failure in outcomes if failure is not None), None):
             raise failure
         return [result for result, _ in outcomes]
 
-    def raise_on_all(self, error: Exception | None) -> None:
-        """Raise on every rank the `error` that any has."""
-
-        def check() -> None:
-            if error:
-                raise error
-
-        self.each(check)
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """As `each`, around a block whose results stay on their rank."""
+        try:
+            with self._doing("working"):
+                yield
+        except (Exception, Interrupted, SystemExit) as error:
+            self.all_gather(self._for_others(error))
+            raise
+        if failure := next(filter(None, self.all_gather(None)), None):
+            raise failure
 
     def _for_others(self, error: BaseException) -> BaseException:
         """Any exception as one that is sure to survive pickling."""
@@ -138,19 +146,13 @@ class World:
         results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
         return results[0]
 
-    def own(self, work: Callable[[], T]) -> T:
-        """As `each`, for a result that is too large to send, or cannot be: each rank gets only its own."""
-        results: list[T] = []
-        self.each(lambda: results.append(work()))
-        return results[0]
-
     def warn(self, *messages: str) -> None:
         """Log warnings that every rank has, once. It talks to no other rank."""
         if self.rank == 0:
             for message in messages:
                 log.warning("%s", message)
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by its sum over the ranks."""
         if self.size > 1:
             dist.all_reduce(tensor)

@@ -57,7 +57,7 @@ class Balance:
         return outputs, routing.sums * bool(micro.groups)
 
     def _added_up(self, sums: list[Tensor]) -> Tensor:
-        return self._world.add_up(torch.stack(sums).double().sum(dim=0))
+        return self._world.all_reduce(torch.stack(sums).double().sum(dim=0))
 
 
 def _loss(whole: Tensor, probabilities: Tensor) -> Tensor:

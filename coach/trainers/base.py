@@ -12,7 +12,7 @@ from coach.callbacks.dispatch import Callbacks
 from coach.callbacks.logs import JsonLogs, TensorBoard
 from coach.callbacks.progress import ProgressBar
 from coach.config.base import shared_values
-from coach.config.savings import naming_savings
+from coach.config.strategy import naming_savings
 from coach.config.training import check_eval_steps
 from coach.data import Encoder, Rows
 from coach.errors import CoachError
@@ -172,7 +172,7 @@ class Trainer(Lifecycle[C]):
     def _end_step(self) -> None:
         metrics = dict(self._position.unlogged or {})
         if self.step == self.total_steps or (self.config.eval_steps and self.step % self.config.eval_steps == 0):
-            if any(self._world.share(self._store.is_due(self.step))):  # an evaluation may take long
+            if any(self._world.all_gather(self._store.is_due(self.step))):  # an evaluation may take long
                 self._save(None)
             metrics |= self._run_evaluation()
         self._position.unlogged = None

@@ -15,7 +15,7 @@ from coach.data import Group, Rows
 from coach.data.batching import MicroBatch
 from coach.data.order import drawn
 from coach.losses.preference import hinge_loss, ipo_loss, sigmoid_loss
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 from coach.strategies import Strategy
 from coach.strategies.reference import Reference
 from coach.trainers.objective import Objective, Term, log_likelihoods, sums_of
@@ -63,10 +63,10 @@ class DPOTrainer(OfflineTrainer[DPOConfig]):
         def loss(log_probs: Tensor, micro: MicroBatch) -> dict[str, Tensor]:
             sides, sizes = side_of[micro.rows].unique_consecutive(return_counts=True)
             policy = sums_of(log_likelihoods(log_probs, micro.groups), sizes.tolist())
-            log_ratios = policy - sent(reference[sides], policy.device)
+            log_ratios = policy - to_device(reference[sides], policy.device)
             chosen, rejected = config.beta * log_ratios[0::2], config.beta * log_ratios[1::2]
             if config.loss == "ipo":
-                means = log_ratios / sent(lengths[sides], policy.device)
+                means = log_ratios / to_device(lengths[sides], policy.device)
                 preference = ipo_loss(means[0::2] - means[1::2], config.beta)
             elif config.loss == "hinge":
                 preference = hinge_loss(chosen - rejected)

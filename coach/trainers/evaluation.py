@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from coach.config.data import DataConfig, SupervisedDataConfig
-from coach.config.rewards import ScoringConfig
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig, ScoringConfig
 from coach.config.training import TrainConfig
 from coach.data import Group, Prompt, Rows, load_groups, load_prompts
 from coach.data.summaries import MARK

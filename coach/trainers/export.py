@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from coach.config.model import ExportDtype
-from coach.config.source import loading_from, source_of
+from coach.config.model import ExportDtype, loading_from, source_of
 from coach.data import Encoder
 from coach.errors import CoachError
 from coach.models import Actor, RewardModel, adapter, bases, loading, origin, statistics, stored

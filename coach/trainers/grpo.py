@@ -28,7 +28,7 @@ class GRPOTrainer(GroupTrainer[GRPOConfig]):
 
     def fit(self, data: Any = None, eval_data: Any = None, resume_from: str | Path | None = None) -> None:
         self._own_loss = load_policy_loss(self.config.policy_loss)
-        self._experience_is_read = any(self._world.share(any(map(reads_new_experience, self.callbacks))))
+        self._experience_is_read = any(self._world.all_gather(any(map(reads_new_experience, self.callbacks))))
         super().fit(data, eval_data, resume_from)
 
     def _update_scores_policy(self) -> bool:

@@ -115,7 +115,7 @@ def of_code(name: str, code: Any, world: World, arguments: bool = True) -> Ident
         for number, one in enumerate(listed)
         for argument, value in argument_fingerprints(one).items()
     }
-    return {CODE + name: code_fingerprint(code), ARGUMENTS + name: world.share(found)[0]}
+    return {CODE + name: code_fingerprint(code), ARGUMENTS + name: world.all_gather(found)[0]}
 
 
 def digest(content: Any) -> str:
@@ -140,7 +140,7 @@ def listed(changed: Mapping[str, str]) -> str:
 
 def check_ranks_agree(identity: Mapping[str, Any], world: World) -> None:
     """Refuse a run whose ranks were given different data or settings."""
-    for rank, theirs in enumerate(shared := world.share(identity)):
+    for rank, theirs in enumerate(shared := world.all_gather(identity)):
         if changed := differing(shared[0], theirs):
             raise CoachError(f"ranks 0 and {rank} differ in {listed(changed)}. All need the same data and settings")
 

@@ -280,7 +280,7 @@ class Lifecycle(Generic[C]):
             return
         if together and not self._is_ending:
             self._hooks.fire("on_stop")
-        parents = set().union(*self._world.share(self._save_wishes)) if together else set()
+        parents = set().union(*self._world.all_gather(self._save_wishes)) if together else set()
         if self._store.folder and self.step != self._store.saved_step:
             parents.add(None)
         with suppress(Exception):  # it may be what failed; then the last states that it gave will do

@@ -11,7 +11,7 @@ from torch import Tensor
 from coach.data import Group
 from coach.data.batching import MicroBatch
 from coach.errors import CoachError
-from coach.models.transfer import sent
+from coach.models.transfer import to_device
 from coach.strategies.passes import continuations, my_micro_batches
 from coach.strategies.prepared import PreparedOptimizer
 from coach.strategies.world import World
@@ -73,9 +73,11 @@ def run_objectives(
                     loss = loss + term.coefficient * mean if term.coefficient else loss
             if optimizer is not None:
                 optimizer.backward(loss * world.size)  # the engines average over the ranks
-    *totals, failures = world.add_up(sums).tolist()
+    *totals, failures = world.all_reduce(sums).tolist()
     if failures:
-        world.raise_on_all(failure)
+        with world.failing_together():
+            if failure:
+                raise failure
     means = dict(zip(terms, totals, strict=True))
     coefficients = {name: term.coefficient for name, term in terms.items()} | {METRIC: model.router_aux_loss_coef}
     means |= balance.metrics()
@@ -84,7 +86,7 @@ def run_objectives(
 
 def take(per_row: Sequence[Tensor], micro: MicroBatch, like: Tensor) -> Tensor:
     """The tensors of the micro-batch's continuations, end to end and on the device of `like`."""
-    return sent(torch.cat([per_row[row] for row in micro.rows]), like.device)
+    return to_device(torch.cat([per_row[row] for row in micro.rows]), like.device)
 
 
 def trained_tokens(groups: Sequence[Group]) -> int:
@@ -113,4 +115,4 @@ def sums_of(values: Tensor, sizes: list[int]) -> Tensor:
 
 def _weighted(log_probs: Tensor, groups: Sequence[Group]) -> Tensor:
     weights = [weight for own in continuations(groups) for weight in own.weights if weight]
-    return log_probs * sent(weights, log_probs.device, log_probs.dtype)
+    return log_probs * to_device(weights, log_probs.device, log_probs.dtype)

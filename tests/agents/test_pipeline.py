@@ -16,7 +16,7 @@ from coach.agents import results
 from coach.agents.records import from_turns, state_of
 from coach.callbacks import Callback
 from coach.cli.main import main
-from coach.config.episodes import EpisodeConfig
+from coach.config.rollouts import EpisodeConfig
 from coach.data import DataConfig, load_groups
 from coach.environments.base import Step
 from coach.environments.records import Start

@@ -47,7 +47,7 @@ def records(folder):
                 pending = b""
 
 
-def sent(folder, kind):
+def to_device(folder, kind):
     return [getattr(record, kind) for record in records(folder) if record.HasField(kind)]
 
 
@@ -56,7 +56,7 @@ def as_dict(items):
 
 
 def history(folder, *names):
-    rows = (as_dict(one.item) for one in sent(folder, "history"))
+    rows = (as_dict(one.item) for one in to_device(folder, "history"))
     return [tuple(row[name] for name in names) for row in rows if row.keys() >= set(names)]
 
 
@@ -74,10 +74,10 @@ def test_a_resume_goes_on_in_the_same_run_and_a_fork_in_another(tmp_path, tokeni
     evaluations = toy.logged(run, "evaluations.jsonl")
     assert history(run, "step", "eval_reward") == [(row["step"], row["eval_reward"]) for row in evaluations]
     assert [row["step"] for row in evaluations] == [0, 2, 3]
-    first, second, third = (one for folder in (run, fork) for one in sent(folder, "run"))
+    first, second, third = (one for folder in (run, fork) for one in to_device(folder, "run"))
     assert first.run_id == second.run_id != third.run_id
     assert (first.project, first.display_name, as_dict(first.config.update)["num_samples"]) == ("mine", "run", 3)
-    assert ("*", "step") in [(one.glob_name, one.step_metric) for one in sent(run, "metric")]
+    assert ("*", "step") in [(one.glob_name, one.step_metric) for one in to_device(run, "metric")]
     table = json.loads(next(fork.glob("wandb/offline-run-*/files/media/table/*.json")).read_bytes())
     assert (table["columns"], table["data"][0][0]) == (["prompt", "response", "reward"], "the film")
 
@@ -86,7 +86,7 @@ def test_a_pipeline_is_one_run(tmp_path):
     base, run = lock.base_model(tmp_path / "base"), tmp_path / "run"
     for rounds in (0, 1):
         found = lock.run(base, run, rounds=rounds, callbacks=[WeightsAndBiases()], sft_epochs=2, report=False)
-    assert len({one.run_id for one in sent(run, "run")}) == 1
+    assert len({one.run_id for one in to_device(run, "run")}) == 1
     assert history(run, "rounds/round", "rounds/test_reward") == [
         (r["round"], r["test_reward"]) for r in found["rounds"]
     ]

@@ -8,7 +8,7 @@ import torch
 
 from coach import CoachError
 from coach.config.grpo import GRPOConfig
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig
 from coach.models import Actor
 from coach.trainers import evaluate_loss, generate
 from coach.trainers.intervals import pooled_mean, proportion

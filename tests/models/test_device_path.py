@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.overrides import TorchFunctionMode
 
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig
 from coach.models import Actor, attention, varlen
 from coach.sampling.batch import BURST, Batch
 from coach.sampling.rows import Row

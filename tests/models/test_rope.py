@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig
 from coach.models import Actor, families
 from coach.sampling.sampler import ActorSampler, Request
 from coach.strategies.world import World

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from coach import CoachError
-from coach.config.rewards import ScoringConfig
+from coach.config.rollouts import ScoringConfig
 from coach.data import Prompt
 from coach.experience.statistics import summarise
 from coach.rewards import load_reward, maths

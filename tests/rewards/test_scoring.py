@@ -13,8 +13,7 @@ import pytest
 import torch
 
 from coach import CoachError
-from coach.config.rewards import ScoringConfig
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig, ScoringConfig
 from coach.data import load_prompts
 from coach.experience.responder import Responder
 from coach.experience.statistics import summarise

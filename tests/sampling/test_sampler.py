@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 from coach import CoachError
-from coach.config.sampling import SamplingConfig
+from coach.config.rollouts import SamplingConfig
 from coach.keys import derive_key
 from coach.models import Actor, families
 from coach.sampling import batch, paged

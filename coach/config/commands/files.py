@@ -5,8 +5,7 @@ from typing import Literal
 
 from coach.config.base import Config
 from coach.config.data import SupervisedDataConfig
-from coach.config.model import ExportDtype
-from coach.config.source import SourceConfig
+from coach.config.model import ExportDtype, SourceConfig
 from coach.config.strategy import StrategyConfig
 
 

@@ -5,10 +5,8 @@ from typing import Literal
 
 from coach.config.base import names_of
 from coach.config.data import DataConfig, SupervisedDataConfig
-from coach.config.episodes import EnvironmentConfig, EpisodeConfig
-from coach.config.rewards import RewardConfig, WaitConfig
-from coach.config.sampling import SamplingConfig
-from coach.config.source import SourceConfig
+from coach.config.model import SourceConfig
+from coach.config.rollouts import EnvironmentConfig, EpisodeConfig, RewardConfig, SamplingConfig, WaitConfig
 from coach.config.strategy import Precision
 from coach.config.training import TrainConfig
 from coach.errors import CoachError

@@ -5,17 +5,15 @@ from typing import Self
 
 from coach.config.agent import IPRConfig
 from coach.config.base import names_of
-from coach.config.callbacks import CallbackConfig
 from coach.config.data import DataConfig
-from coach.config.episodes import EnvironmentConfig
 from coach.config.grpo import GRPOConfig, TRPAConfig
 from coach.config.model import ModelConfig, check_quantized_strategy
 from coach.config.offline import DPOConfig, RewardModelConfig, SFTConfig
 from coach.config.online import OnlineConfig
 from coach.config.ppo import PPOConfig
-from coach.config.rewards import RewardConfig, WaitConfig
+from coach.config.rollouts import EnvironmentConfig, RewardConfig, WaitConfig
 from coach.config.strategy import DryRunConfig, OptimizerConfig, StrategyConfig
-from coach.config.training import TrainConfig
+from coach.config.training import CallbackConfig, TrainConfig
 from coach.errors import CoachError
 
 
