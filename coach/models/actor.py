@@ -17,6 +17,7 @@ from coach.errors import CoachError
 from coach.models import families, lora, origin, stored, token_rows, tuning
 from coach.models.experts import Routing
 from coach.models.head import Entropy, ReduceLogits, ToLogits, log_probabilities, output_layer, plain, reduce_in_chunks
+from coach.models.layout import target_ids
 from coach.models.loading import load_language_model, load_tokenizer
 from coach.models.scorer import Scorer
 from coach.models.transfer import to_device
@@ -120,8 +121,7 @@ class Actor(Scorer):
             return lambda positions: to_logits(states[positions])
         if reduce_logits:
             return reduce_in_chunks(to_logits, states, reduce_logits, self.vocab_size)
-        ids = [own.ids[t] for group in groups for own in group.continuations for t in own.trained]
-        targets = to_device(ids, states.device, torch.long)
+        targets = to_device(target_ids(groups), states.device, torch.long)
         return log_probabilities(to_logits, states, targets, temperature, self.vocab_size, entropy)
 
     def run(self, **inputs: Any) -> Any:

@@ -42,6 +42,7 @@ def output_layer(model: PreTrainedModel, copy: bool = False) -> ToLogits:
     weight, bias = take(layer.weight), None if layer.bias is None else take(layer.bias)
     own = token_rows.of_output_layer(model)
     rows = None if own is None else own.current()
+    rows = rows.clone() if copy and rows is not None else rows
 
     def to_logits(hidden: Tensor) -> Tensor:
         logits = _product(hidden.to(weight.dtype), weight)

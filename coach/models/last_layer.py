@@ -1,8 +1,9 @@
 """Nothing attends to the last layer's output, so its feed-forward part runs only where a state is wanted."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -18,14 +19,14 @@ def enable(model: PreTrainedModel) -> None:
         layer.forward = Forward(_forward, layer)
 
 
-def wanted_inputs(model: PreTrainedModel, places: Collection[int], device: torch.device) -> dict[str, Any]:
+def wanted_inputs(model: PreTrainedModel, places: Sequence[int] | np.ndarray, device: torch.device) -> dict[str, Any]:
     """The keywords after which the states of packed tokens are right at `places` alone.
 
     They are given even if all states or none are wanted, since Gemini hangs when the ranks' graphs differ.
     """
     if families.last_dense_layer(model) is None:
         return {}
-    return {"coach_wanted": to_device(sorted(set(places)) or [0], device)}
+    return {"coach_wanted": to_device(np.unique(places) if len(places) else [0], device)}
 
 
 def _forward(layer: nn.Module, states: Tensor, *args: Any, coach_wanted: Tensor | None = None, **kwargs: Any) -> Any:

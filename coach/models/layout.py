@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -16,58 +17,28 @@ from coach.models.transfer import to_device
 
 @dataclass(frozen=True)
 class Layout:
-    """The model's inputs, and where each token of each continuation went."""
+    """The model's inputs, and where the groups' tokens are in them. Indices count through the flattened batch."""
 
     inputs: dict[str, Any]
-    before: list[int]
-    """For every weighted token, in order, the flat index of the state that predicts it."""
-    last: list[int]
-    """For every continuation, the flat index of its last state."""
-    rows: list[int]
+    predicting: np.ndarray
+    """For every weighted token, in order, the index of the hidden state that predicts it."""
+    last: np.ndarray
+    """For every continuation, the index of its last hidden state."""
+    row_counts: np.ndarray
     """For every position, how many rows have its token: none for padding, and several for a shared prefix."""
 
 
 def lay_out(model: PreTrainedModel, groups: Sequence[Group], device: torch.device, *, feed_last: bool) -> Layout:
     """Lay out `groups`. A continuation's last token predicts nothing, so it is fed only if `feed_last`."""
     arrange = _packed if families.packs(model.config) else _padded
-    whole = feed_last or families.rope_depends_on_length(model.config)  # there the last token counts for the length
-    return arrange(model, groups, device, None if whole else -1)
+    feed_last |= families.rope_depends_on_length(model.config)  # there the last token counts for the length
+    return arrange(model, groups, device, None if feed_last else -1)
 
 
-def _packed(model: PreTrainedModel, groups: Sequence[Group], device: torch.device, end: int | None) -> Layout:
-    ids: list[int] = []
-    positions: list[int] = []
-    before: list[int] = []
-    rows: list[int] = []
-    last, segments = [], []
-    for group in groups:
-        ids += group.prefix
-        positions += range(len(group.prefix))
-        rows += [len(group.continuations)] * len(group.prefix)
-        prefix_end = len(ids) - 1
-        segments.append([len(group.prefix)])
-        for continuation in group.continuations:
-            fed = continuation.ids[:end]
-            before += (len(ids) + t - 1 if t else prefix_end for t in continuation.trained)
-            ids += fed
-            rows += [1] * len(fed)
-            positions += range(len(group.prefix), len(group.prefix) + len(fed))
-            last.append(len(ids) - 1)
-            segments[-1].append(len(fed))
-    inputs = token_inputs(model, to_device([ids], device), to_device([positions], device))
-    return Layout(inputs | attention_inputs(GroupAttention(segments), len(ids), device), before, last, rows)
-
-
-def _padded(model: PreTrainedModel, groups: Sequence[Group], device: torch.device, end: int | None) -> Layout:
-    pairs = [(group.prefix, continuation) for group in groups for continuation in group.continuations]
-    rows = [prefix + continuation.ids[:end] for prefix, continuation in pairs]
-    ids, mask = pad(rows, device, left=False)
-    width = ids.shape[1]
-    before = [i * width + len(prefix) + t - 1 for i, (prefix, own) in enumerate(pairs) for t in own.trained]
-    last = [i * width + len(row) - 1 for i, row in enumerate(rows)]
-    inputs = token_inputs(model, ids, mask.cumsum(dim=1) - 1)  # padding adds nothing to a row's length
-    real = [int(column < len(row)) for row in rows for column in range(width)]
-    return Layout(inputs | {"attention_mask": mask, "use_cache": False}, before, last, real)
+def target_ids(groups: Sequence[Group]) -> np.ndarray:
+    """The ids of all weighted tokens, in order."""
+    continuations = (continuation for group in groups for continuation in group.continuations)
+    return np.concatenate([np.asarray(continuation.ids)[continuation.trained] for continuation in continuations])
 
 
 def token_inputs(model: PreTrainedModel, ids: Tensor, positions: Tensor) -> dict[str, Any]:
@@ -77,13 +48,59 @@ def token_inputs(model: PreTrainedModel, ids: Tensor, positions: Tensor) -> dict
     return {"input_ids": ids, "position_ids": positions + families.first_position(model.config)}
 
 
-def pad(rows: Sequence[Sequence[int]], device: torch.device, *, left: bool, value: int = 0) -> tuple[Tensor, Tensor]:
-    """Ids and their mask, both [rows, longest]."""
-    width = max(map(len, rows))
+def pad(
+    rows: Sequence[Sequence[int] | np.ndarray], device: torch.device, *, left: bool, value: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Ids and their attention mask, both int64 [rows, longest]."""
+    mask = _mask([len(row) for row in rows], left)
+    ids = np.full(mask.shape, value, dtype=np.int64)
+    ids[mask] = np.concatenate([np.asarray(row) for row in rows])
+    return to_device(ids, device), to_device(mask.astype(np.int64), device)
 
-    def fill(row: Sequence[int], filler: int) -> list[int]:
-        padding = [filler] * (width - len(row))
-        return [*padding, *row] if left else [*row, *padding]
 
-    ids = to_device([fill(row, value) for row in rows], device)
-    return ids, to_device([fill([1] * len(row), 0) for row in rows], device)
+def _mask(lengths: Sequence[int], left: bool = False) -> np.ndarray:
+    columns = np.arange(max(lengths))
+    return (columns[::-1] if left else columns) < np.array(lengths)[:, None]
+
+
+def _packed(model: PreTrainedModel, groups: Sequence[Group], device: torch.device, end: int | None) -> Layout:
+    """One row, which has each group's prefix once and then its continuations."""
+    ids, positions, predicting, last, row_counts, segments, length = [], [], [], [], [], [], 0
+    for group in groups:
+        ids.append(prefix := np.asarray(group.prefix))
+        positions.append(np.arange(len(prefix)))
+        row_counts.append(np.full(len(prefix), len(group.continuations)))
+        segments.append([len(prefix)])
+        length += len(prefix)
+        prefix_end = length - 1
+        for continuation in group.continuations:
+            ids.append(fed := np.asarray(continuation.ids)[:end])
+            positions.append(np.arange(len(prefix), len(prefix) + len(fed)))
+            row_counts.append(np.full(len(fed), 1))
+            segments[-1].append(len(fed))
+            trained = np.asarray(continuation.trained, dtype=np.int64)
+            predicting.append(np.where(trained == 0, prefix_end, length + trained - 1))
+            length += len(fed)
+            last.append(length - 1)
+    row_ids, row_positions = (to_device(np.concatenate(parts)[None], device, torch.long) for parts in (ids, positions))
+    inputs = token_inputs(model, row_ids, row_positions) | attention_inputs(GroupAttention(segments), length, device)
+    return Layout(inputs, np.concatenate(predicting), np.array(last), np.concatenate(row_counts))
+
+
+def _padded(model: PreTrainedModel, groups: Sequence[Group], device: torch.device, end: int | None) -> Layout:
+    """A row for each continuation, with its own copy of the prefix, padded on the right."""
+    rows, columns = [], []
+    for group in groups:
+        prefix = np.asarray(group.prefix)
+        for continuation in group.continuations:
+            rows.append(np.concatenate([prefix, np.asarray(continuation.ids)[:end]]))
+            columns.append(len(prefix) + np.asarray(continuation.trained, dtype=np.int64) - 1)
+    ids, mask = pad(rows, device, left=False)
+    lengths, starts = [len(row) for row in rows], np.arange(len(rows)) * ids.shape[1]
+    inputs = token_inputs(model, ids, mask.cumsum(dim=1) - 1)  # padding adds nothing to a row's length
+    return Layout(
+        inputs | {"attention_mask": mask, "use_cache": False},
+        predicting=np.concatenate(columns) + starts.repeat([len(part) for part in columns]),
+        last=starts + lengths - 1,
+        row_counts=_mask(lengths).flatten().astype(np.int64),
+    )

@@ -89,13 +89,13 @@ class Scorer(nn.Module):
         if self.model.training:
             self.model.eval()
         layout = lay_out(self.model, groups, self.device, feed_last=routing is not None or not self.per_token)
-        picked = layout.before if self.per_token else layout.last
+        picked = layout.predicting if self.per_token else layout.last
         inputs = layout.inputs | last_layer.wanted_inputs(self.model, picked, self.device)
         output = self.run(**inputs, **{} if routing is None else {"output_router_logits": True})
         states = plain(output[0]).flatten(0, 1)
         if routing is not None:
             chosen = self.model.config.get_text_config().num_experts_per_tok
-            routing.record(output.router_logits, to_device(layout.rows, states.device), chosen)
+            routing.record(output.router_logits, to_device(layout.row_counts, states.device), chosen)
         return states.index_select(0, to_device(picked, states.device, torch.long))
 
     def _probe_ids(self) -> tuple[int, ...]:
