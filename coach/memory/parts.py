@@ -1,15 +1,15 @@
-"""The formulas: what each rank holds of each model, where, and when."""
+"""The formulas of the memory estimate: what each rank holds of each model, where, and when."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from coach.config.strategy import SPLITTING
 from coach.memory.job import GIB, Job, Machine
 from coach.models.head import CHUNK_LOGITS
 from coach.models.quantize import BYTES_PER_WEIGHT
 from coach.models.sizes import Sizes
-from coach.strategies.exporting import FILE_BYTES
+from coach.strategies.base import STRATEGIES
+from coach.strategies.model_files import FILE_BYTES
 
 ALWAYS, AFTER_LOADING = "always", "after loading"
 LOADING, SAMPLING, SAVING = "loading", "sampling", "saving"
@@ -18,7 +18,6 @@ PROCESS_BYTES = 0.5 * GIB
 """Python with torch and transformers."""
 CUDA_BYTES = 1 * GIB
 """CUDA's context and the libraries' workspaces, on the GPU and again on the host."""
-GEMINI_CHUNK = 2**25
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,15 @@ class Model:
     """Whether no strategy splits it."""
 
 
-class Reckoning:
-    """The parts of one job on one machine."""
+class MemoryFormulas:
+    """The parts of one job's memory on one machine. What differs by strategy comes from its engine's class."""
 
     def __init__(self, job: Job, machine: Machine) -> None:
         self._job, self._ranks, self._gpu = job, machine.ranks, machine.gpu_bytes is not None
-        self._strategy, self._offloaded = job.strategy_name(machine.ranks), job.offloaded(machine.ranks)
+        self._engine = STRATEGIES[job.strategy_name(machine.ranks)].engine
+        self._offloaded = job.offloaded(machine.ranks)
         precision = machine.precision(job)
-        self._width = 4 if precision == "fp32" else 2
+        self._itemsize = 4 if precision == "fp32" else 2
         self._emulated = not self._gpu and precision not in machine.native
         share = (job.update_tokens or math.inf) / machine.ranks
         self._tokens = max(job.row_tokens, min(job.micro_batch_tokens, share))
@@ -72,69 +72,65 @@ class Reckoning:
         parts += self._sampling(models[0]) if self._job.samples else ()
         return [part for part in (*parts, *self._saving(models)) if part.bytes]
 
-    def _mapped(self, model: Model, on_host: bool) -> bool:
-        return (on_host or not self._gpu) and not model.random and model.sizes.file_bytes == self._width
+    def _memory_mapped(self, model: Model, on_host: bool) -> bool:
+        """Whether the weights stay in the pages of their file, which the ranks of a host share."""
+        return (on_host or not self._gpu) and not model.random and model.sizes.file_bytes == self._itemsize
 
     def _frozen(self, model: Model) -> Iterator[Part]:
-        sizes, away = model.sizes, "frozen" in self._offloaded
-        split = self._ranks if self._strategy in SPLITTING and not model.whole else 1
-        held = self._width * (sizes.trained + sizes.frozen) / split + BYTES_PER_WEIGHT * sizes.quantized
-        yield Part(model.role, "weights", held, on_host=away, once=split == 1 and self._mapped(model, away))
+        sizes, offloaded = model.sizes, "frozen" in self._offloaded
+        split = self._ranks if self._engine.splits_weights and not model.whole else 1
+        held = self._itemsize * (sizes.trained + sizes.frozen) / split + BYTES_PER_WEIGHT * sizes.quantized
+        yield Part(
+            model.role, "weights", held, on_host=offloaded, once=split == 1 and self._memory_mapped(model, offloaded)
+        )
         scoring = f"{model.role} scores"
-        if away or split > 1:
-            yield Part(model.role, "whole layers", self._width * (sizes.rest + 2 * sizes.layer), scoring)
+        if offloaded or split > 1:
+            yield Part(model.role, "whole layers", self._itemsize * (sizes.rest + 2 * sizes.layer), scoring)
         yield Part(model.role, "activations", self._layer_activations(sizes) + self._logits(sizes), scoring)
 
+    def _shard_size(self, sizes: Sizes) -> float:
+        """The trained weights whose masters, gradients and moments a rank holds."""
+        return sizes.trained if self._engine.replicated else sizes.trained / self._ranks
+
     def _state(self, model: Model) -> Iterator[Part]:
-        role, sizes, strategy, away = model.role, model.sizes, self._strategy, "optimizer" in self._offloaded
-        mine = sizes.trained if strategy in ("naive", "ddp") else sizes.trained / self._ranks
-        if strategy == "fsdp":  # its masters are its weights
-            yield Part(role, "frozen weights", self._width * sizes.frozen / self._ranks, on_host=away)
+        role, sizes, engine, offloaded = model.role, model.sizes, self._engine, "optimizer" in self._offloaded
+        shard = self._shard_size(sizes)
+        if not engine.computes_on_masters:
+            weights = shard if engine.splits_weights else sizes.trained
+            yield Part(role, "weights", self._itemsize * weights, on_host=offloaded and engine.splits_weights)
+        if engine.splits_lora_base:
+            yield Part(role, "frozen weights", self._itemsize * sizes.frozen / self._ranks, on_host=offloaded)
         else:
-            split = strategy == "colossalai_gemini"
-            yield Part(role, "weights", self._width * (mine if split else sizes.trained), on_host=away and split)
-            yield Part(role, "frozen weights", self._width * sizes.frozen, once=self._mapped(model, False))
+            yield Part(role, "frozen weights", self._itemsize * sizes.frozen, once=self._memory_mapped(model, False))
         yield Part(role, "4-bit weights", BYTES_PER_WEIGHT * sizes.quantized)
-        if model.random and self._width == 2:
+        if model.random and self._itemsize == 2:
             yield Part(role, "frozen weights in fp32", 4 * (sizes.frozen + sizes.quantized), on_host=True)
-        if self._width == 2 or strategy == "fsdp" or away:
-            yield Part(role, "master weights", 4 * mine, on_host=away)
-        yield Part(role, "Adam's moments", 8 * mine, AFTER_LOADING, on_host=away)
-        if strategy == "ddp":
-            yield Part(role, "gradients", self._width * mine)
+        if self._itemsize == 2 or engine.computes_on_masters or offloaded:
+            yield Part(role, "master weights", 4 * shard, on_host=offloaded)
+        yield Part(role, "Adam's moments", 8 * shard, AFTER_LOADING, on_host=offloaded)
+        if engine.keeps_gradients:
+            yield Part(role, "gradients", self._itemsize * shard)
 
     def _learning(self, model: Model) -> Iterator[Part]:
-        role, sizes, strategy, away = model.role, model.sizes, self._strategy, "optimizer" in self._offloaded
-        when, mine = f"{role} learns", sizes.trained / (1 if strategy in ("naive", "ddp") else self._ranks)
-        if strategy != "ddp" or self._accumulates:  # DDP's last backward goes straight into its buckets
-            width = 4 if strategy == "fsdp" else self._width
-            name = "new gradients" if strategy == "ddp" else "gradients"
-            yield Part(role, name, width * mine, when, on_host=away and strategy in SPLITTING)
-        if strategy in ("naive", "ddp") and self._accumulates and self._width == 2:
-            yield Part(role, "sums of gradients", 4 * mine, when, on_host=away)
-        yield Part(role, "buffers", self._buffers(sizes), when)
+        role, sizes, engine, offloaded = model.role, model.sizes, self._engine, "optimizer" in self._offloaded
+        when, shard = f"{role} learns", self._shard_size(sizes)
+        if not engine.keeps_gradients or self._accumulates:  # a step's last backward writes into the kept ones
+            itemsize = 4 if engine.computes_on_masters else self._itemsize
+            name = "new gradients" if engine.keeps_gradients else "gradients"
+            yield Part(role, name, itemsize * shard, when, on_host=offloaded and engine.splits_weights)
+        if engine.replicated and self._accumulates and self._itemsize == 2:
+            yield Part(role, "sums of gradients", 4 * shard, when, on_host=offloaded)
+        widened = 8 * sizes.largest if self._emulated else 0  # a weight and its gradient in fp32
+        yield Part(role, "buffers", widened + engine.buffer_bytes(sizes, self._itemsize), when)
         layer = self._layer_activations(sizes)
-        kept = self._width * self._tokens * sizes.width if model.checkpoints else layer
+        kept = self._itemsize * self._tokens * sizes.width if model.checkpoints else layer
         yield Part(role, "activations", sizes.layers * kept + (2 if model.checkpoints else 1) * layer, when)
         yield Part(role, "logits", self._logits(sizes), when)
 
-    def _buffers(self, sizes: Sizes) -> float:
-        """What is whole for a moment: gathered weights, their gradients, and the copies that collectives work on."""
-        widened = 8 * sizes.largest if self._emulated else 0  # a weight and its gradient
-        share = sizes.trained / sizes.total
-        if self._strategy == "fsdp":
-            unit = sizes.rest + 2 * sizes.layer
-            return widened + unit * (2 * self._width + share * 4)
-        if self._strategy == "colossalai_gemini":
-            return widened + 6 * self._width * min(sizes.trained, max(GEMINI_CHUNK, share * sizes.largest))
-        if self._strategy == "colossalai_zero2":
-            return widened + 5 * self._width * share * sizes.largest
-        return widened + (self._width + 4) * share * sizes.largest + self._width * sizes.layer * bool(sizes.quantized)
-
     def _layer_activations(self, sizes: Sizes) -> float:
-        kept = self._width * sizes.kept / sizes.layers
-        scores = (4 if self._width == 4 else 6) * sizes.score_heads * self._job.row_tokens  # in fp32, and rounded
-        copies = 2 * self._width * sizes.width * self._job.prefix_copies
+        kept = self._itemsize * sizes.kept / sizes.layers
+        scores = (4 if self._itemsize == 4 else 6) * sizes.score_heads * self._job.row_tokens  # in fp32, and rounded
+        copies = 2 * self._itemsize * sizes.width * self._job.prefix_copies
         return self._tokens * (kept + scores + copies)
 
     def _logits(self, sizes: Sizes) -> float:
@@ -142,12 +138,12 @@ class Reckoning:
         return 4 * 4 * min(self._tokens * sizes.logits, CHUNK_LOGITS)
 
     def _sampling(self, model: Model) -> Iterator[Part]:
-        sizes, job, width = model.sizes, self._job, 4 if self._emulated else self._width
-        gathered = {"fsdp": sizes.total, "colossalai_gemini": sizes.trained}.get(self._strategy, 0)
+        sizes, job, itemsize = model.sizes, self._job, 4 if self._emulated else self._itemsize
+        gathered = sizes.total if self._engine.splits_lora_base else sizes.trained if self._engine.splits_weights else 0
         copied = sizes.trained + sizes.frozen if self._emulated else gathered
-        yield Part(model.role, "a whole copy to sample from", width * copied, SAMPLING)
+        yield Part(model.role, "a whole copy to sample from", itemsize * copied, SAMPLING)
         tokens = max(job.row_tokens, min(job.cache_tokens, (job.sampled_tokens or math.inf) / self._ranks))
-        yield Part(model.role, "key-value cache", width * sizes.cache * tokens, SAMPLING)
+        yield Part(model.role, "key-value cache", itemsize * sizes.cache * tokens, SAMPLING)
         yield Part(model.role, "activations", self._layer_activations(sizes) + self._logits(sizes), SAMPLING)
 
     def _saving(self, models: list[Model]) -> Iterator[Part]:
@@ -162,3 +158,6 @@ class Reckoning:
         else:
             yield Part(role, "a file of the export, on rank 0", exported, SAVING, on_host=True, once=True)
         yield Part(role, "a whole weight", 4 * sizes.largest, SAVING)
+
+
+Reckoning = MemoryFormulas  # RENAMED

@@ -7,12 +7,15 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
 from coach.errors import CoachError
 from coach.runs import files
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -47,7 +50,7 @@ class Manifest:
     checksums: dict[str, str]
 
     def write(self, folder: Path) -> None:
-        """Write the manifest, with a checksum of its own. It holds the arguments of a user's code."""
+        """Write the manifest, with a checksum of its own. It is private: it holds the arguments of a user's code."""
         content = json.loads(json.dumps({"format": FORMAT} | asdict(self)))
         files.write_text(folder / MANIFEST, json.dumps(content | {"checksum": _digest(content)}), private=True)
 
@@ -81,9 +84,9 @@ class TensorReader(ExitStack):
     def __init__(self, folder: Path, saved: SavedModel) -> None:
         super().__init__()
         self._folder, self._saved = folder, saved
-        self._open: dict[str, Any] = {}
+        self._open: dict[str, safe_open] = {}
 
-    def read_into(self, target: Any, name: str, kind: str, offset: int) -> None:
+    def read_into(self, target: "Tensor", name: str, kind: str, offset: int) -> None:
         """Fill the flat tensor `target` with the `kind` (weight, or a moment) of `name`, from `offset` on."""
         for file, slices in self._saved.files.items():
             first, length = slices.get(name, (0, 0))
@@ -113,7 +116,7 @@ def path_of(parent: Path, step: int) -> Path:
 
 def find(parent: Path) -> dict[int, Path]:
     """The checkpoints in `parent` by step, the latest first."""
-    steps = [int(found[1]) for path in parent.glob("step-*") if (found := re.fullmatch(r"step-(\d+)", path.name))]
+    steps = [int(match[1]) for path in parent.glob("step-*") if (match := re.fullmatch(r"step-(\d+)", path.name))]
     return {step: path_of(parent, step) for step in sorted(steps, reverse=True)}
 
 
@@ -121,23 +124,23 @@ def candidates(path: Path) -> list[Path]:
     """The checkpoint `path`, or those of a run folder or a folder of checkpoints, the latest first."""
     if (path / MANIFEST).exists() or (path.is_dir() and re.fullmatch(r"step-\d+", path.name)):
         return [path]
-    if not (found := find(path / "checkpoints") or find(path)):
+    if not (by_step := find(path / "checkpoints") or find(path)):
         raise CoachError(f"there is no checkpoint at {path}: give a run folder, or a step-N folder in one")
-    return list(found.values())
+    return list(by_step.values())
 
 
 def remove(folder: Path) -> None:
     """Remove a checkpoint. Files that a user has put into it stay, in a folder whose name is no checkpoint's."""
-    own = {MANIFEST}
+    written = {MANIFEST}
     with suppress(CoachError):  # then none of its files is known
-        own.update(Manifest.read(folder).checksums)
+        written.update(Manifest.read(folder).checksums)
     if folder.is_symlink():
         files.set_aside(folder, f"kept-{folder.name}")
-    elif own.issuperset(files.names_in(folder)):
+    elif written.issuperset(files.names_in(folder)):
         files.discard(folder)
     else:
         kept = files.set_aside(folder, f"kept-{folder.name}")
-        for name in own:
+        for name in written:
             (kept / name).unlink(missing_ok=True)
 
 

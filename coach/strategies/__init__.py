@@ -2,8 +2,7 @@
 
 from coach.config.strategy import OptimizerConfig, StrategyConfig
 from coach.strategies.adam import HybridAdam, make_optimizer
-from coach.strategies.base import Strategy
-from coach.strategies.kinds import ColossalAIStrategy, DDPStrategy, FSDPStrategy, NaiveStrategy, make_strategy
+from coach.strategies.base import ColossalAIStrategy, DDPStrategy, FSDPStrategy, NaiveStrategy, Strategy, make_strategy
 
 __all__ = [
     "ColossalAIStrategy",

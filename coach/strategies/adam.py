@@ -50,20 +50,20 @@ class ShardAdam(torch.optim.Optimizer):
     Unscaling and clipping happen here, by `divisor`, so that they are the same under every engine.
     """
 
-    def __init__(self, given: torch.optim.Optimizer) -> None:
-        colossal = type(given).__module__.startswith("colossalai.") and type(given).__name__ == "HybridAdam"
-        if not colossal and not isinstance(given, torch.optim.Adam):
-            raise CoachError(f"a strategy takes Adam, AdamW or HybridAdam, not {type(given).__name__}")
-        if given.state:
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        colossal = type(optimizer).__module__.startswith("colossalai.") and type(optimizer).__name__ == "HybridAdam"
+        if not colossal and not isinstance(optimizer, torch.optim.Adam):
+            raise CoachError(f"a strategy takes Adam, AdamW or HybridAdam, not {type(optimizer).__name__}")
+        if optimizer.state:
             raise CoachError("this optimizer has stepped already: prepare a new one, then call `load_optimizer`")
-        for group in given.param_groups:
+        for group in optimizer.param_groups:
             if group.get("amsgrad") or group.get("maximize") or not group.get("bias_correction", True):
                 raise CoachError("Adam with amsgrad, with maximize or without bias correction is not supported")
-            group.setdefault("decoupled_weight_decay", getattr(given, "adamw_mode", False))
+            group.setdefault("decoupled_weight_decay", getattr(optimizer, "adamw_mode", False))
             group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
-        if not (groups := [group for group in given.param_groups if group["params"]]):  # ZeRO fails on an empty one
+        if not (groups := [group for group in optimizer.param_groups if group["params"]]):  # ZeRO fails on an empty one
             raise CoachError("the optimizer has no parameter that requires a gradient")
-        super().__init__(groups, given.defaults)
+        super().__init__(groups, optimizer.defaults)
         self.steps = 0
         self.divisor = 1.0
 
@@ -73,7 +73,7 @@ class ShardAdam(torch.optim.Optimizer):
             self.state[key] = {name: torch.zeros(master.shape, device=master.device) for name in MOMENTS}
         return self.state[key]
 
-    def step(self, closure: Any = None, div_scale: float = -1) -> None:  # type: ignore[override]
+    def step(self, closure: None = None, div_scale: float = -1) -> None:  # type: ignore[override]
         """The step as ColossalAI calls it, with each group's parameters being the shards."""
         assert div_scale == -1, "ColossalAI's own scaling and clipping are off"
         keys = [key for group in self.param_groups for key in group["params"] if key.grad is not None]

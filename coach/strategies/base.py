@@ -1,13 +1,17 @@
-"""The interface that all strategies share."""
+"""The strategies: the interface that they share, the table of their names, and what each cannot split or offload."""
 
+import logging
+import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from transformers import set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from coach.config.model import ExportDtype
 from coach.config.strategy import SPLITTING, Offload, Precision, StrategyConfig, StrategyName, offloaded_parts
@@ -16,15 +20,16 @@ from coach.keys import derive_key
 from coach.models import lora, stored, tuning
 from coach.models.scorer import Scorer
 from coach.runs.folder import new_run_folder
-from coach.strategies import exporting, limits, loading, saving
+from coach.strategies import colossal_compat, model_files
 from coach.strategies.adam import ShardAdam
+from coach.strategies.colossal import GeminiEngine, Zero2Engine
 from coach.strategies.engine import Engine
-from coach.strategies.host import make_room
-from coach.strategies.offload import VisitingEngine
-from coach.strategies.precision import DTYPES, is_native
+from coach.strategies.hardware import DTYPES, is_native, keep_freed_memory, make_room
 from coach.strategies.prepared import PreparedModel, PreparedOptimizer
-from coach.strategies.replicated import LocalEngine
-from coach.strategies.world import World
+from coach.strategies.torch_engines import DDPEngine, FSDPEngine, LocalEngine, OffloadedEngine
+from coach.strategies.world import World, launched_ranks
+
+log = logging.getLogger(__name__)
 
 
 class Strategy:
@@ -35,7 +40,6 @@ class Strategy:
     """
 
     name: StrategyName
-    _engine: type[Engine]
 
     def __init__(
         self,
@@ -50,6 +54,7 @@ class Strategy:
             strategy=self.name, seed=seed, precision=precision, initial_scale=initial_scale, timeout=timeout
         )
         self.seed, self._initial_scale = seed, initial_scale
+        self._engine_class = STRATEGIES[self.name].engine
         self.offloaded = offloaded_parts(self.name, offload)
         self.world = self._join(timeout)
         self.precision = self._default_precision() if precision == "auto" else precision
@@ -59,13 +64,17 @@ class Strategy:
             )
         self.precision = self.world.all_gather(self.precision)[0]  # hosts may differ in what `auto` finds
         set_seed(derive_key(seed) % 2**32)
-        self.world.warn(*limits.of_offload(self.name, offload, self.device.type))
+        self.world.warn(*offload_warnings(self.name, offload, self.device.type))
 
     def _join(self, timeout: float) -> World:
         return World.join(timeout)
 
     def _default_precision(self) -> Precision:
-        return "bf16" if is_native(torch.bfloat16, self.world.device) else "fp32"
+        if is_native(torch.bfloat16, self.device):
+            return "bf16"
+        if not self._engine_class.needs_half_precision:
+            return "fp32"
+        return "bf16" if self.device.type == "cpu" else "fp16"
 
     @property
     def rank(self) -> int:
@@ -115,18 +124,23 @@ class Strategy:
         # A weight takes 4 bytes in fp32, and 16 with its gradient and Adam's two moments.
         make_room(sum(p.numel() * (16 if adam and p.requires_grad else 4) for p in model.parameters()))
         offload = ("optimizer" if adam else "frozen") in self.offloaded
-        split = self.name in SPLITTING and self.world_size > 1 and isinstance(model, Scorer) and not whole
-        unsplit = VisitingEngine if offload else LocalEngine
-        kind = self._engine if adam or split else unsplit
-        engine = kind(model, adam, self.world, DTYPES[self.precision], offload)
-        self.world.warn(*limits.of_engine(self.name, engine))
+        splits = self._engine_class.splits_weights and self.world_size > 1
+        engine_class = self._engine_class
+        if not adam and not (splits and isinstance(model, Scorer) and not whole):
+            engine_class = OffloadedEngine if offload else LocalEngine
+        engine = engine_class(model, adam, self.world, DTYPES[self.precision], offload)
+        if adam and lora.adapters(model):
+            self.world.warn(*lora_warnings(self.name, self.world_size, offload))
+        if not adam and splits and isinstance(model, PreTrainedModel):
+            kind = type(model).__name__
+            self.world.warn(f"{self.name} cannot split the {kind}, so each rank holds all of it; it can be offloaded")
         for parameter in model.parameters():
             vars(parameter)["_coach_prepared"] = True
         prepared = PreparedModel(engine)
         return prepared if optimizer is None else (prepared, PreparedOptimizer(engine, self._initial_scale))
 
     def backward(self, loss: Tensor, model: nn.Module, optimizer: Optimizer) -> None:
-        """Add the gradient of `loss`, averaged over the ranks. Each model needs a loss and a call of its own."""
+        """Add the gradient of `loss`, averaged over the data axis. Each model needs its own loss and call."""
         prepared_optimizer(optimizer, model).backward(loss)
 
     def optimizer_step(self, optimizer: Optimizer, max_grad_norm: float | None = None) -> float:
@@ -138,7 +152,7 @@ class Strategy:
         model: nn.Module,
         path: str | Path,
         only_rank0: bool = False,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         dtype: ExportDtype = "fp32",
     ) -> None:
         """Write a state dict if `path` ends in .pt, and otherwise a transformers folder with LoRA merged.
@@ -146,39 +160,150 @@ class Strategy:
         Without `only_rank0`, ranks that name different paths each write their own. `dtype` is for a folder.
         """
         if (path := Path(path)).suffix == ".pt":
-            saving.save_file(self.world, path, only_rank0, lambda keep: saving.weights_of(model, keep))
+            model_files.save_file(self.world, path, only_rank0, lambda keep: model_files.weights_of(model, keep))
         else:
-            writes = saving.is_writer(self.world, path, only_rank0)
-            exporting.write_model(self.world, model, path, tokenizer, writes, saving.joining, dtype=dtype)
+            writes = model_files.is_writer(self.world, path, only_rank0)
+            model_files.write_model(self.world, model, path, tokenizer, writes, model_files.staging_into, dtype=dtype)
 
     def save_adapter(
         self,
         model: nn.Module,
         path: str | Path,
         only_rank0: bool = False,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         dtype: ExportDtype = "fp32",
     ) -> None:
         """Write the LoRA adapter of `model` as a folder that PEFT opens."""
-        scorer = saving.scorer_of(model)
+        scorer = model_files.scorer_of(model)
         if not any(layer.lora_A.requires_grad for layer in lora.adapters(scorer).values()):
             raise CoachError("this model trains no LoRA adapter: save it with `save_model`")
-        writes = saving.is_writer(self.world, Path(path), only_rank0)
-        exporting.write_adapter(self.world, model, Path(path), tokenizer, writes, saving.joining, dtype=dtype)
+        writes = model_files.is_writer(self.world, Path(path), only_rank0)
+        model_files.write_adapter(
+            self.world, model, Path(path), tokenizer, writes, model_files.staging_into, dtype=dtype
+        )
 
-    def load_model(self, model: nn.Module, path: str | Path, map_location: Any = None, strict: bool = True) -> None:
+    def load_model(self, model: nn.Module, path: str | Path, map_location: object = None, strict: bool = True) -> None:
         """Read what `save_model` or `save_adapter` wrote. The weights go where `model` has them, whatever
         `map_location` says."""
-        loading.load_model(self.world, Path(path), model, strict)
+        model_files.load_model(self.world, Path(path), model, strict)
 
     def save_optimizer(self, optimizer: Optimizer, path: str | Path, only_rank0: bool = False) -> None:
         """Write the whole optimizer state to one file, which loads under any strategy and rank count."""
-        saving.save_file(self.world, Path(path), only_rank0, prepared_optimizer(optimizer).state_dict)
+        model_files.save_file(self.world, Path(path), only_rank0, prepared_optimizer(optimizer).state_dict)
 
-    def load_optimizer(self, optimizer: Optimizer, path: str | Path, map_location: Any = None) -> None:
+    def load_optimizer(self, optimizer: Optimizer, path: str | Path, map_location: object = None) -> None:
         """Read what `save_optimizer` wrote."""
         prepared = prepared_optimizer(optimizer)
-        self.world.each(lambda: prepared.load_state_dict(loading.read_file(Path(path))))
+        self.world.each(lambda: prepared.load_state_dict(model_files.read_file(Path(path))))
+
+
+class NaiveStrategy(Strategy):
+    """Plain torch, meant for one process. Several each keep a whole copy and average the gradients after backward."""
+
+    name = "naive"
+
+    def _join(self, timeout: float) -> World:
+        return World.join(timeout) if launched_ranks() > 1 else World.alone()
+
+
+class DDPStrategy(Strategy):
+    """torch's DDP: a whole copy on every rank, with the gradients averaged during backward."""
+
+    name = "ddp"
+
+
+class FSDPStrategy(Strategy):
+    """torch's FSDP2: weights, gradients and optimizer state are split, a frozen LoRA base included."""
+
+    name = "fsdp"
+
+
+class ColossalAIStrategy(Strategy):
+    """Stage 3 is Gemini, which splits weights, gradients and optimizer state. Stage 2 splits the last two.
+
+    The placement "cpu" offloads the optimizer, and under Gemini the parameters.
+    """
+
+    def __init__(
+        self,
+        stage: int = 3,
+        placement_policy: str = "cuda",
+        precision: Precision = "auto",
+        initial_scale: float | None = None,
+        *,
+        seed: int = 42,
+        timeout: float = 1800,
+        offload: Offload = False,
+    ) -> None:
+        if stage not in (2, 3):
+            raise CoachError(f"stage must be 2 (ZeRO-2) or 3 (Gemini), not {stage!r}")
+        if placement_policy not in ("cuda", "cpu"):
+            raise CoachError(
+                f"placement_policy {placement_policy!r} is not supported: use 'cuda', which keeps the shards on "
+                "the device that computes, be it a GPU or the CPU, or 'cpu', which offloads them"
+            )
+        colossal_compat.installed_version()
+        self.stage = stage
+        self.name = "colossalai_gemini" if stage == 3 else "colossalai_zero2"
+        if placement_policy == "cpu" and offload is not True:
+            offload = [*offloaded_parts(self.name, offload), *offloaded_parts(self.name, ["optimizer"])]
+        super().__init__(seed, precision, initial_scale=initial_scale, timeout=timeout, offload=offload)
+
+
+class StrategyEntry(NamedTuple):
+    """A strategy's engine for the models that train, and what builds the strategy from `Strategy`'s keywords."""
+
+    engine: type[Engine]
+    build: Callable[..., Strategy]
+
+
+STRATEGIES = {
+    "naive": StrategyEntry(LocalEngine, NaiveStrategy),
+    "ddp": StrategyEntry(DDPEngine, DDPStrategy),
+    "fsdp": StrategyEntry(FSDPEngine, FSDPStrategy),
+    "colossalai_gemini": StrategyEntry(GeminiEngine, partial(ColossalAIStrategy, stage=3)),
+    "colossalai_zero2": StrategyEntry(Zero2Engine, partial(ColossalAIStrategy, stage=2)),
+}
+
+
+def make_strategy(config: StrategyConfig) -> Strategy:
+    """The strategy that `config` names. It also sets the process up for training, as the commands do."""
+    if not torch.cuda.is_available():
+        keep_freed_memory()
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if config.tf32 and not torch.cuda.is_available():
+        log.warning("tf32 changes nothing without a GPU")
+    elif config.tf32:
+        torch.set_float32_matmul_precision("high")
+    return STRATEGIES[config.strategy_name(launched_ranks())].build(
+        seed=config.seed,
+        precision=config.precision,
+        initial_scale=config.initial_scale,
+        timeout=config.timeout,
+        offload=config.offload_parts or config.offload,
+    )
+
+
+def offload_warnings(strategy: str, offload: Offload, device: str) -> list[str]:
+    """Warnings about where `offload` does less, or more, than its name says."""
+    parts, notes = offloaded_parts(strategy, offload), []
+    if offload is True and "parameters" not in parts:
+        notes.append(f"{strategy} cannot offload the weights of a model that trains: {' and '.join(SPLITTING)} can")
+    if not isinstance(offload, bool) and any(part not in offload for part in parts):
+        notes.append(f"{strategy} offloads the optimizer and the parameters together")
+    if parts and device == "cpu":
+        notes.append("offloading saves nothing without a GPU: the CPU computes in the host's memory")
+    return notes
+
+
+def lora_warnings(strategy: str, ranks: int, offload: bool) -> list[str]:
+    """A warning if a strategy that splits weights leaves those under LoRA whole. `offload` is for the parameters."""
+    engine = STRATEGIES[strategy].engine
+    if not engine.splits_weights or engine.splits_lora_base or (ranks == 1 and not offload):
+        return []
+    return [f"{strategy} cannot split or offload the frozen weights under LoRA, so each device has all: fsdp can"]
 
 
 def prepared_optimizer(optimizer: Optimizer, model: nn.Module | None = None) -> PreparedOptimizer:
@@ -194,5 +319,9 @@ def prepared_optimizer(optimizer: Optimizer, model: nn.Module | None = None) -> 
 
 
 def world_and_seed(strategy: Strategy | None) -> tuple[World, int]:
-    """Those of `strategy`. Without one, this process alone and the default seed."""
+    """The world and the seed of `strategy`. Without one, this process alone and the default seed."""
     return (strategy.world, strategy.seed) if strategy else (World.alone(), StrategyConfig.seed)
+
+
+of_offload = offload_warnings  # RENAMED
+LORA_BASE = lora_warnings("colossalai_gemini", 2, False)[0]  # RENAMED

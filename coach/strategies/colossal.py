@@ -2,34 +2,48 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from coach.models.sizes import Sizes
 from coach.strategies import colossal_compat as compat
 from coach.strategies.engine import HOST, Engine, Shard
 
+if TYPE_CHECKING:
+    from colossalai.zero.gemini.chunk import Chunk
 
-class _HookingEngine(Engine):
-    """ColossalAI's gradient hooks lead from a parameter back to all of its state, in a cycle that Python cannot see."""
+_CHUNK_VALUES = 2**25
+"""How far Gemini searches for a chunk size, and so about the size of a large model's chunks."""
+
+
+class _ColossalEngine(Engine):
+    """Removes ColossalAI's gradient hooks when it is deleted: they form a cycle that Python cannot collect."""
 
     _hooks: Collection[tuple[dict[int, Any], int]] = ()
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        others = {key for p in module.parameters() for key in p._backward_hooks or ()}
+        foreign_hooks = {key for p in module.parameters() for key in p._backward_hooks or ()}
         super().__init__(module, *args, **kwargs)
         tables = [p._backward_hooks for p in module.parameters() if p._backward_hooks]
-        self._hooks = [(table, key) for table in tables for key in table if key not in others]
+        self._hooks = [(table, key) for table in tables for key in table if key not in foreign_hooks]
 
     def __del__(self) -> None:
         for table, key in self._hooks:
             table.pop(key, None)
 
 
-class GeminiEngine(_HookingEngine):
+class GeminiEngine(_ColossalEngine):
     """Parameters, gradients and optimizer state are split in chunks, which are gathered as operations need them."""
+
+    splits_weights = needs_half_precision = True
+
+    @classmethod
+    def buffer_bytes(cls, sizes: Sizes, itemsize: int) -> float:
+        chunk = min(sizes.trained, max(_CHUNK_VALUES, sizes.trained / sizes.total * sizes.largest))
+        return 6 * itemsize * chunk
 
     def _wrap(self, weights: dict[str, Tensor]) -> None:
         if self._adam is None:  # Gemini splits only what wants a gradient
@@ -39,9 +53,10 @@ class GeminiEngine(_HookingEngine):
         buffers = [(buffer, buffer.data) for buffer in self.module.buffers()]
         # Gemini does not shard frozen parameters, but would size its chunks by them.
         zero.GeminiDDP.set_params_to_ignore(p for p in self.module.parameters() if not p.requires_grad)
-        search_range = min(sum(p.numel() for p in self.module.parameters() if p.requires_grad) // 8, 32 * 2**20)
+        search_range = min(sum(p.numel() for p in self.module.parameters() if p.requires_grad) // 8, _CHUNK_VALUES)
         self.gemini = zero.GeminiDDP(
             self.module,
+            zero_group=self.world.data.group,
             chunk_init_device=self.world.device,
             mixed_precision=self.dtype,
             master_weights=self._adam is not None,
@@ -79,7 +94,7 @@ class GeminiEngine(_HookingEngine):
     def backward(self, loss: Tensor) -> None:
         self._optimizer.backward(loss)
 
-    def _places(self) -> Iterator[tuple[str, int, Tensor, Any, slice]]:
+    def _locations(self) -> Iterator[tuple[str, int, Tensor, "Chunk", slice]]:
         """For each shard: its name, its offset, its key in the optimizer, its chunk, and its span in that chunk."""
         for index, key in self._optimizer.id_to_fake_params.items() if self._adam else ():
             start, offset, size = map(int, self._optimizer.get_offsets(index))
@@ -87,15 +102,17 @@ class GeminiEngine(_HookingEngine):
             yield name, offset, key, self._optimizer.param_to_chunk16[key], slice(start, start + size)
 
     def shards(self) -> list[Shard]:
-        return [Shard(name, at, chunk.paired_chunk.payload[span], key) for name, at, key, chunk, span in self._places()]
+        return [
+            Shard(name, at, chunk.paired_chunk.payload[span], key) for name, at, key, chunk, span in self._locations()
+        ]
 
     def gradients(self) -> dict[str, Tensor]:
-        return {name: chunk.grad_chunk.payload[span] for name, _, _, chunk, span in self._places()}
+        return {name: chunk.grad_chunk.payload[span] for name, _, _, chunk, span in self._locations()}
 
     def step(self) -> None:
         self._optimizer.step()
 
-    def discard(self) -> None:
+    def zero_grad(self) -> None:
         compat.accumulation_owner(self.gemini).accumulating_grads = False
         for chunk in self._chunks:  # Gemini would keep the old gradients through sampling and export
             if chunk.grad_chunk is not None:
@@ -105,11 +122,11 @@ class GeminiEngine(_HookingEngine):
         for chunk in self._chunks if self._adam else ():
             chunk.optim_update()
 
-    def working(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        yield from super().working(set(names).difference(self.gemini.param2name[p] for p in self.gemini.fp16_params))
+    def working_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        yield from super().working_weights(set(names) - {self.gemini.param2name[p] for p in self.gemini.fp16_params})
         for chunk in self._chunks:
             if wanted := [p for p in chunk.get_tensors() if self.gemini.param2name[p] in names]:
-                with self._whole(chunk):
+                with self._gathered_chunk(chunk):
                     weights = [(self.gemini.param2name[p], p.data.clone()) for p in wanted]
                 yield from weights
 
@@ -117,11 +134,11 @@ class GeminiEngine(_HookingEngine):
         if self._adam is not None:
             super()._write_frozen(name, parameter, value)
             return
-        with self._whole(self.gemini.chunk_manager.get_chunk(parameter)):
+        with self._gathered_chunk(self.gemini.chunk_manager.get_chunk(parameter)):
             parameter.data.copy_(value)
 
     @contextmanager
-    def _whole(self, chunk: Any) -> Iterator[None]:
+    def _gathered_chunk(self, chunk: "Chunk") -> Iterator[None]:
         self.gemini.chunk_manager.access_chunk(chunk)
         yield
         self.gemini.chunk_manager.release_chunk(chunk)
@@ -129,11 +146,15 @@ class GeminiEngine(_HookingEngine):
             self.gemini.chunk_manager.move_chunk(chunk, HOST)
 
 
-class Zero2Engine(_HookingEngine):
+class Zero2Engine(_ColossalEngine):
     """Whole working weights on every rank; gradients, masters and optimizer state are split.
 
-    The step is the one of all engines. ZeRO's own would first widen all gradients to fp32.
+    It uses `Engine.step`, since ZeRO's own step would first widen all gradients to fp32.
     """
+
+    @classmethod
+    def buffer_bytes(cls, sizes: Sizes, itemsize: int) -> float:
+        return 5 * itemsize * (sizes.trained / sizes.total) * sizes.largest
 
     def _wrap(self, weights: dict[str, Tensor]) -> None:
         self._place_frozen()
@@ -142,9 +163,10 @@ class Zero2Engine(_HookingEngine):
             parameter.data = parameter.data.to(self.world.device, self.dtype, copy=True)
         self.zero = compat.load(self.world.device).LowLevelZeroOptimizer(
             self.adam,
+            dp_process_group=self.world.data.group,
             partition_grad=True,
             cpu_offload=self.offload,
-            overlap_communication=self.world.device.type == "cuda" and self.world.size > 1,  # on a CUDA stream
+            overlap_communication=self.world.device.type == "cuda" and self.world.data.size > 1,  # on a CUDA stream
             reduce_bucket_size=12 * 2**20,
         )
         self.zero.mixed_precision_mixin = None  # coach scales the loss
@@ -158,7 +180,7 @@ class Zero2Engine(_HookingEngine):
         masters, shards = self.zero.get_working_to_master_map(), []
         for name, parameter in self._parameters.items():
             padded = masters[id(parameter)]
-            offset = min(self.world.rank * len(padded), parameter.numel())
+            offset = min(self.world.data.rank * len(padded), parameter.numel())
             shards.append(Shard(name, offset, padded[: parameter.numel() - offset], key=padded))
         return shards
 
@@ -168,13 +190,13 @@ class Zero2Engine(_HookingEngine):
         ids = {name: id(parameter) for name, parameter in self._parameters.items()}
         return {s.name: held[ids[s.name]][: len(s.master)] for s in self.shards() if ids[s.name] in held}
 
-    def discard(self) -> None:
+    def zero_grad(self) -> None:
         compat.gradient_store(self.zero).reset_all_gradients()
 
     @torch.no_grad()
     def publish(self) -> None:
         for shard in self.shards():
-            mine, working = shard.key.to(self.world.device).to(self.dtype), self._parameters[shard.name]
-            whole = mine.new_empty(len(mine) * self.world.size)
-            dist.all_gather(list(whole.chunk(self.world.size)), mine)
+            rounded, working = shard.key.to(self.world.device).to(self.dtype), self._parameters[shard.name]
+            whole = rounded.new_empty(len(rounded) * self.world.data.size)
+            dist.all_gather(list(whole.chunk(self.world.data.size)), rounded, self.world.data.group)
             working.view(-1).copy_(whole[: working.numel()])

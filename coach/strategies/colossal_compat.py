@@ -6,20 +6,24 @@ import importlib.metadata
 import importlib.util
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
 
 from coach.errors import CoachError
 from coach.strategies.adam import ShardAdam
-from coach.strategies.colossal_views import copy_before_viewing
+
+if TYPE_CHECKING:
+    from colossalai.zero import GeminiDDP, LowLevelZeroOptimizer
+    from colossalai.zero.gemini.chunk import Chunk
 
 VERSIONS = ("0.3.6", "0.5.0")
 _INSTALL = f"pip install colossalai=={VERSIONS[0]}"
+_OTHER_VIEWS = {"__getitem__", "T", "mT", "type_as", "float", "half", "bfloat16"}
 
 
 def installed_version() -> str:
@@ -50,7 +54,7 @@ def load(device: torch.device) -> ModuleType:
     Chunk.has_inf_or_nan = False
     # Gemini has a debug message for each backward pass, and this reads the source of the whole stack to head it.
     DistributedLogger._DistributedLogger__get_call_info = staticmethod(lambda: ("colossalai", 0, ""))
-    copy_before_viewing()
+    _copy_before_viewing()
     if device.type == "cpu":
         _run_on_cpu()
     return colossalai.zero
@@ -68,12 +72,12 @@ def gemini_options() -> dict[str, Any]:
     return {} if installed_version() == "0.3.6" else {"enable_async_reduce": False}
 
 
-def accumulation_owner(gemini: Any) -> Any:
+def accumulation_owner(gemini: "GeminiDDP") -> Any:
     """The object whose `accumulating_grads` says that Gemini holds gradients."""
     return gemini if hasattr(gemini, "accumulating_grads") else gemini.chunk_manager
 
 
-def gradient_store(zero: Any) -> Any:
+def gradient_store(zero: "LowLevelZeroOptimizer") -> Any:
     """Where ZeRO keeps this rank's gradients."""
     return zero._grad_store if hasattr(zero, "_grad_store") else next(iter(zero.pg_to_grad_store.values()))
 
@@ -119,10 +123,10 @@ def _stand_ins() -> Iterator[None]:
         yield
 
 
-def offload_on_cpu(gemini: Any) -> None:
+def offload_on_cpu(gemini: "GeminiDDP") -> None:
     """Let `gemini` run its offloading on a CPU too, where the host and the device are one."""
 
-    def to_host(chunk: Any, *args: Any, **kwargs: Any) -> None:  # it moves chunks to the device by accessing them
+    def to_host(chunk: "Chunk", *args: Any, **kwargs: Any) -> None:  # accessing a chunk moves it back
         if chunk.cuda_shard is not None:
             chunk.real_shard_move(torch.device("cpu"))
 
@@ -156,12 +160,12 @@ def _run_on_cpu() -> None:
     # A chunk takes the device "cpu" to mean that it is offloaded. Here that is where it computes.
     close_chunk = Chunk.close_chunk
 
-    def close_in_place(chunk: Any) -> None:
+    def close_in_place(chunk: "Chunk") -> None:
         close_chunk(chunk)
         if chunk.cpu_shard is not None:
             chunk.cuda_shard, chunk.cpu_shard = chunk.cpu_shard, None
 
-    def fetch_if_offloaded(chunk: Any, *args: Any, **kwargs: Any) -> None:
+    def fetch_if_offloaded(chunk: "Chunk", *args: Any, **kwargs: Any) -> None:
         if chunk.cuda_shard is None:
             chunk.real_shard_move(_CpuAsCuda())
 
@@ -169,13 +173,41 @@ def _run_on_cpu() -> None:
     Chunk.real_shard_move, Chunk.shard_move = Chunk.shard_move, fetch_if_offloaded
 
     # gloo's all-gather goes through a buffer of its own, and takes about three times as long as these broadcasts.
-    def gather(chunk: Any, async_op: bool = False) -> None:
+    def gather(chunk: "Chunk", async_op: bool = False) -> None:
         if not chunk.is_gathered:
             chunk.cuda_global_chunk.untyped_storage().resize_(chunk.chunk_mem)
             parts = chunk.cuda_global_chunk.chunk(chunk.pg_size)
             parts[chunk.pg_rank].copy_(chunk.cuda_shard)
-            for work in [torch.distributed.broadcast(part, rank, async_op=True) for rank, part in enumerate(parts)]:
+            broadcast = functools.partial(torch.distributed.broadcast, group=chunk.torch_pg, async_op=True)
+            for work in [broadcast(part, group_src=rank) for rank, part in enumerate(parts)]:
                 work.wait()
             chunk.cuda_shard, chunk.is_gathered = None, True
 
     Chunk._Chunk__gather = gather
+
+
+def _copy_before_viewing() -> None:
+    """Make a model that takes a view of a weight, as Falcon and recurrent layers do, view a copy.
+
+    Gemini frees a parameter after each operation on it, so a view of the parameter itself would read freed memory.
+    """
+    from colossalai.tensor.colo_parameter import ColoParameter
+    from colossalai.tensor.param_op_hook import ColoParamOpHookManager
+
+    run = ColoParameter.__torch_function__.__func__
+
+    def run_on_a_copy(cls: Any, func: Callable, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> Any:
+        if ColoParamOpHookManager.has_hook() and args and type(args[0]) is ColoParameter and _may_view(func):
+            return func(args[0].clone(), *args[1:], **kwargs or {})
+        return run(cls, func, types, args, kwargs)
+
+    ColoParameter.__torch_function__ = classmethod(run_on_a_copy)
+
+
+@functools.cache
+def _may_view(func: Any) -> bool:
+    name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+    operator = getattr(torch.ops.aten, name, None)
+    if not isinstance(operator, torch._ops.OpOverloadPacket):
+        return name in _OTHER_VIEWS
+    return name in _OTHER_VIEWS or any(getattr(operator, overload).is_view for overload in operator.overloads())

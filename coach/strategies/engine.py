@@ -1,20 +1,27 @@
-"""What a strategy does with one model. Subclasses say where the weights and gradients lie; the rest is here."""
+"""An engine holds one model on this rank. A subclass says where the weights and gradients lie, as shards.
+
+Assembling whole tensors, loading state, the gradient norm and checkpoints are written once, in terms of those shards.
+"""
 
 import hashlib
+import math
 from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from coach.errors import CoachError
 from coach.models import stored
 from coach.models.scorer import given_weights
+from coach.models.sizes import Sizes
 from coach.strategies.adam import ShardAdam
-from coach.strategies.precision import ProductsInFp32, is_native
+from coach.strategies.hardware import ProductsInFp32, is_native
 from coach.strategies.world import World
 
 HOST = torch.device("cpu")
@@ -22,50 +29,99 @@ HOST = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Shard:
-    """The fp32 master weights that this rank holds of one parameter, from `offset` in its flattened form."""
+    """The fp32 master weights that this rank holds of one parameter.
+
+    They are `whole[block].flatten()[offset : offset + len(master)]`. That covers a flat interval (ZeRO, FSDP), a block
+    of rows or columns (tensor parallelism), and an interval of such a block (FSDP over tensor parallelism).
+    """
 
     name: str
     offset: int
     master: Tensor
+    """Flat, as are the shard's gradient and moments."""
     key: Tensor
     """What stands for this shard in the optimizer's groups."""
+    block: tuple[slice, ...] = ()
+    """By default the whole tensor. Whole rows are best given by `offset` alone, which saves them without gathering."""
+    duplicate: bool = False
+    """Whether another rank holds the same values and counts for them, in an engine that is not `replicated`."""
 
     def of(self, whole: Tensor) -> Tensor:
-        """This shard's part of a tensor shaped like the parameter."""
-        return whole.reshape(-1)[self.offset : self.offset + len(self.master)]
+        """This shard's values in a tensor shaped like the parameter. They may be a copy: write with `write_into`."""
+        return whole[self.block].reshape(-1)[self.offset : self.offset + len(self.master)]
+
+    def write_into(self, whole: Tensor, values: Tensor) -> None:
+        """Set this shard's part of a tensor shaped like the parameter."""
+        block = whole[self.block]
+        contiguous = block.contiguous()
+        contiguous.view(-1)[self.offset : self.offset + len(self.master)].copy_(values)
+        if contiguous is not block:
+            block.copy_(contiguous)
+
+    def span(self, shape: torch.Size) -> slice:
+        """The shortest interval of the flattened parameter that contains this shard."""
+        if not len(self.master):
+            return slice(0, 0)
+        block = torch.empty(shape, device="meta")[self.block]
+        first, last = (
+            block.storage_offset() + int(np.dot(np.unravel_index(position, block.shape), block.stride()))
+            for position in (self.offset, self.offset + len(self.master) - 1)
+        )
+        return slice(first, last + 1)
 
 
 class Engine:
-    """One model, with its optimizer unless it is frozen. Any method may talk to the other ranks."""
+    """One model, with its optimizer unless it is frozen. Any method may make collective calls.
 
-    replicated = False
-    """Whether every rank holds all master weights and gradients."""
+    The class attributes and `buffer_bytes` are all that the memory estimate needs to know of a strategy.
+    """
+
+    replicated: ClassVar[bool] = False
+    """Whether every rank holds all master weights, gradients and moments."""
+    splits_weights: ClassVar[bool] = False
+    """Whether the working weights are split too, in frozen models as well. Offloading then moves them to the host."""
+    splits_lora_base: ClassVar[bool] = False
+    """Whether the frozen weights of a model that trains are split."""
+    computes_on_masters: ClassVar[bool] = False
+    """Whether the masters are rounded as they are used. There are then no working weights, and gradients are fp32."""
+    keeps_gradients: ClassVar[bool] = False
+    """Whether the gradients' memory stays allocated between steps."""
+    needs_half_precision: ClassVar[bool] = False
+
+    @classmethod
+    def buffer_bytes(cls, sizes: Sizes, itemsize: int) -> float:
+        """The memory that a step needs briefly, for gathered weights, their gradients and the collectives' copies.
+
+        `itemsize` is the size of a working weight in bytes.
+        """
+        raise NotImplementedError
 
     def __init__(
         self, module: nn.Module, adam: ShardAdam | None, world: World, dtype: torch.dtype, offload: bool = False
     ) -> None:
         self.module, self.world, self.dtype, self._adam = module, world, dtype, adam
-        self.offload, self.home = offload, HOST if offload else world.device
-        """Where the master weights and the moments lie."""
+        self.offload, self.master_device = offload, HOST if offload else world.device
         self.emulated = world.device.type == "cpu" and not is_native(dtype, world.device)
+        """Whether the processor lacks `dtype`, so that matrix products are computed in fp32."""
         _freeze_all_but(module, [p for group in adam.param_groups for p in group["params"]] if adam else [])
         stored.unmark(module)
-        _take_rank_0s([*module.parameters(), *module.buffers()], world)
+        _broadcast_from_rank_0([*module.parameters(), *module.buffers()], world)
         self.fingerprint = fingerprint_of(given_weights(module))
         saved = module.state_dict()
         for name, buffer in module.named_buffers():
             # A computed table, such as one of positions, would widen the activations. Rotary frequencies need fp32.
             table = buffer.is_floating_point() and buffer.ndim > 1 and name not in saved
-            buffer.data = buffer.data.to(self._frozen_home, dtype if table else buffer.dtype)
+            buffer.data = buffer.data.to(self._frozen_device, dtype if table else buffer.dtype)
         parameters = dict(module.named_parameters())
         first_name = {id(parameter): name for name, parameter in parameters.items()}
         self.aliases = {name: first_name[id(p)] for name, p in module.named_parameters(remove_duplicate=False)}
+        """For each name of a parameter, its first name. They differ for tied weights."""
         self.shapes = {name: parameter.shape for name, parameter in parameters.items()}
         self.trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
         self._unrounded: dict[str, Tensor] = {}
         empty = {id(p): nn.Parameter(torch.empty(0), requires_grad=False) for p in parameters.values()}
-        # The same modules without weights or wrappers. `gathered` lends it whole weights, for sampling.
-        self._twin = deepcopy(module, empty | {id(buffer): buffer for buffer in module.buffers()})
+        # The same modules without weights or wrappers. `gathered` fills it with whole weights, for sampling.
+        self._plain_copy = deepcopy(module, empty | {id(buffer): buffer for buffer in module.buffers()})
         self._wrap({name: parameters[name].data for name in self.trained})
 
     @property
@@ -80,7 +136,7 @@ class Engine:
         raise NotImplementedError
 
     @property
-    def _frozen_home(self) -> torch.device:
+    def _frozen_device(self) -> torch.device:
         return self.world.device
 
     def _place_frozen(self) -> None:
@@ -94,10 +150,10 @@ class Engine:
         return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor) -> None:
-        """Add the gradient of `loss`, averaged over the ranks."""
+        """Add the gradient of `loss`, averaged over the data axis."""
         loss.backward()
 
-    def accumulating(self) -> AbstractContextManager[Any]:
+    def accumulating(self) -> AbstractContextManager[object]:
         """Around a forward and backward that another will follow before the step."""
         return nullcontext()
 
@@ -109,14 +165,26 @@ class Engine:
         """The gradient of each shard that has one."""
         raise NotImplementedError
 
+    def gradient_norm(self) -> float:
+        """The L2 norm of the whole gradient, the same on every rank."""
+        gradients = [gradient for name, gradient in self.gradients().items() if name not in self._duplicates]
+        matrices = [matrix for gradient in gradients for matrix in _short_rows(gradient) if matrix.numel()]
+        norms = [torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32) for matrix in matrices]
+        squares = (torch.cat(norms) if norms else torch.zeros(1)).to(self.world.device).double().square().sum()
+        return math.sqrt(squares if self.replicated else self.world.all_reduce(squares))
+
+    @cached_property
+    def _duplicates(self) -> set[str]:
+        return {shard.name for shard in self.shards() if shard.duplicate}
+
     def step(self) -> None:
         """Update the masters and the working weights, and drop the gradients."""
         gradients = self.gradients()
         self.adam.update({s.key: (s.master, gradients[s.name]) for s in self.shards() if s.name in gradients})
-        self.discard()
+        self.zero_grad()
         self.publish()
 
-    def discard(self) -> None:
+    def zero_grad(self) -> None:
         """Drop the gradients."""
         self.module.zero_grad(set_to_none=True)
 
@@ -124,25 +192,25 @@ class Engine:
         """Round the masters into the working weights."""
         raise NotImplementedError
 
-    def working(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    def working_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """The whole working weights of `names`, as plain tensors."""
         return ((name, p.data) for name, p in self.module.named_parameters() if name in names)
 
     def _write_frozen(self, name: str, parameter: nn.Parameter, value: Tensor) -> None:
         parameter.data = value.clone()
 
-    def computing(self) -> AbstractContextManager[Any]:
+    def computing(self) -> AbstractContextManager[object]:
         """Around every forward and backward."""
         return ProductsInFp32() if self.emulated else nullcontext()
 
     @contextmanager
     def gathered(self) -> Iterator[Any]:
         """A plain copy of the model with whole weights, which each rank may run as often as it likes."""
-        parameters = dict(self._twin.named_parameters())
+        parameters = dict(self._plain_copy.named_parameters())
         try:
-            for name, weight in self.working(parameters):
+            for name, weight in self.working_weights(parameters):
                 parameters[name].data = weight.to(self.world.device, torch.float32 if self.emulated else None)
-            yield self._twin.eval()
+            yield self._plain_copy.eval()
         finally:
             for parameter in parameters.values():
                 parameter.data = torch.empty(0)
@@ -155,28 +223,31 @@ class Engine:
         self, pieces: Mapping[str, Tensor], only: Container[str] | None = None
     ) -> Iterator[tuple[str, Tensor]]:
         """Whole fp32 tensors, one trained parameter at a time, from each rank's `pieces`, which lie like its shards."""
-        shards = {shard.name: shard for shard in self.shards()}
+        shards = {shard.name: shard for shard in self.shards() if not shard.duplicate}
         for name in (name for name in self.trained if only is None or name in only):
             whole = torch.zeros(self.shapes[name], device=self.world.device)
             if name in shards:
-                shards[name].of(whole).copy_(pieces[name])
+                shards[name].write_into(whole, pieces[name])
             if not self.replicated:
                 self.world.all_reduce(whole.view(torch.int32))  # as integers, so that every bit survives
             yield name, whole
 
+    def whole_masters(self, only: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The whole master weights, one trained parameter at a time."""
+        return self.assemble({shard.name: shard.master for shard in self.shards()}, only)
+
     def state_shapes(self) -> dict[str, torch.Size]:
         """The shape of each entry of the state dict."""
-        own = self._twin.state_dict()
-        return {name: self.shapes[self.aliases[name]] if name in self.aliases else own[name].shape for name in own}
+        shapes = {name: tensor.shape for name, tensor in self._plain_copy.state_dict().items()}
+        return {name: self.shapes[self.aliases[name]] if name in self.aliases else shapes[name] for name in shapes}
 
     def state_dict(self, keep: bool = True, names: Collection[str] | None = None) -> dict[str, Tensor]:
         """The model's state, or `names` of it, in fp32 on the CPU. A rank that does not `keep` it helps to gather."""
-        state = self._twin.state_dict()
+        state = self._plain_copy.state_dict()
         names = state.keys() if names is None else names
         wanted = {self.aliases[name] for name in names if name in self.aliases}
-        masters = self.assemble({shard.name: shard.master for shard in self.shards()}, wanted)
-        weights = {name: whole.cpu() for name, whole in masters if keep}
-        frozen = self.working(wanted.difference(self.trained))
+        weights = {name: whole.cpu() for name, whole in self.whole_masters(wanted) if keep}
+        frozen = self.working_weights(wanted.difference(self.trained))
         weights |= {
             name: self._unrounded.get(name, w).to("cpu", torch.float32, copy=True) for name, w in frozen if keep
         }
@@ -192,7 +263,7 @@ class Engine:
             raise CoachError(f"the weights do not fit this model at {', '.join(sorted(misfits)[:4])}")
         weights = {self.aliases[name]: state[name] for name in state if name in self.aliases}
         others = {name: state[name] for name in shapes if name in state and name not in self.aliases}
-        self._twin.load_state_dict(others, strict=False)  # buffers and quantised weights, which it shares
+        self._plain_copy.load_state_dict(others, strict=False)  # buffers and quantised weights, which it shares
         for name, parameter in self.module.named_parameters():
             if name in weights and name not in self.trained:
                 self._write_frozen(name, parameter, self._round_frozen(name, weights[name]))
@@ -207,12 +278,18 @@ class Engine:
         self.publish()
 
     def _round_frozen(self, name: str, weight: Tensor) -> Tensor:
-        """A frozen weight in the working type. If that loses bits, an export merges LoRA into the ones given."""
+        """A frozen weight in the working type. If that loses bits, the original is kept for the export."""
         rounded = weight.to(self.dtype)
         self._unrounded.pop(name, None)
         if self._adam is not None and rounded is not weight and not torch.equal(rounded.to(weight.dtype), weight):
             self._unrounded[name] = weight.cpu()
-        return rounded.to(self._frozen_home)
+        return rounded.to(self._frozen_device)
+
+
+def _short_rows(flat: Tensor, width: int = 2**13) -> tuple[Tensor, Tensor]:
+    """`flat` as two matrices. A CPU sums a long row with an error that would show in the clipped gradient."""
+    divisible = len(flat) - len(flat) % width
+    return flat[:divisible].view(-1, width), flat[None, divisible:]
 
 
 def _freeze_all_but(module: nn.Module, trained: list[Tensor]) -> None:
@@ -223,18 +300,18 @@ def _freeze_all_but(module: nn.Module, trained: list[Tensor]) -> None:
         parameter.requires_grad_(id(parameter) in wanted)
 
 
-def _take_rank_0s(tensors: list[Tensor], world: World) -> None:
+def _broadcast_from_rank_0(tensors: list[Tensor], world: World) -> None:
     """A rank that has rank 0's values already keeps its own, which may be pages of a file that all ranks share."""
     for tensor, dtype in zip(tensors, world.all_gather([tensor.dtype for tensor in tensors])[0], strict=True):
         tensor.data = tensor.data.contiguous()
-        first = torch.empty_like(tensor.data, dtype=dtype) if world.rank else tensor.data
-        world.broadcast(first)
-        if world.rank and not (dtype == tensor.dtype and torch.equal(first, tensor.data)):
-            tensor.data = first
+        received = torch.empty_like(tensor.data, dtype=dtype) if world.rank else tensor.data
+        world.broadcast(received)
+        if world.rank and not (dtype == tensor.dtype and torch.equal(received, tensor.data)):
+            tensor.data = received
 
 
 def fingerprint_of(weights: Mapping[str, Tensor], earlier: str = "") -> str:
-    """Tells one starting point from another, from a few values of every tensor."""
+    """A hash of a few values of every tensor, which tells one set of initial weights from another."""
     digest = hashlib.sha256(earlier.encode())
     for name, weight in weights.items():
         sample = weight.flatten()[:: max(1, weight.numel() // 256) | 1]

@@ -1,4 +1,4 @@
-"""Telling a slow rank from a stopped one.
+"""A heartbeat that tells a slow rank from a dead one.
 
 A collective's timeout cannot: it would end a run whose reward or callback needs longer on one rank. So ranks exchange
 objects in a process group without a timeout, and a thread on each watches the others through the rendezvous store.
@@ -25,10 +25,10 @@ log = logging.getLogger(__name__)
 FAILURE_SECONDS = 10.0
 """How long a rank with an error waits to learn whether all have one."""
 
-_BEAT_SECONDS, _LOOK_SECONDS = 0.5, 10.0
+_BEAT_SECONDS, _POLL_SECONDS = 0.5, 10.0
 
 State = Literal["computing", "working", "waiting"]
-"""A rank is `working` on something of its own, which may take any time, or `waiting` for the others."""
+"""A rank is `working` on a local task that may take any time, `waiting` for the others, or else `computing`."""
 
 
 class LostRank(CoachError):
@@ -41,13 +41,13 @@ class Heartbeat:
     def __init__(self, timeout: float) -> None:
         self.timeout, self.default_group = timeout, dist.group.WORLD
         self.rescue: Callable[[LostRank], None] | None = None
-        """Set during a run. It is called before a wait that cannot be interrupted is ended with the process."""
+        """Set during a run. A collective cannot be interrupted, so a timeout calls this and then ends the process."""
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         prefix = f"coach/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         self._state: State = "computing"
-        self._changes, self._failures, self._beats = 0, 0, 0
-        self._silent = [0.0] * self._size
+        self._transitions, self._failures, self._beats = 0, 0, 0
+        self._silent_seconds = [0.0] * self._size
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._beat()
         self.group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
@@ -58,23 +58,23 @@ class Heartbeat:
     def close(self) -> None:
         """End the thread."""
         self._closing.set()
-        self._thread.join(_LOOK_SECONDS)
+        self._thread.join(_POLL_SECONDS)
 
     @contextmanager
     def doing(self, state: State) -> Iterator[None]:
         """Show the other ranks that this one is in `state`."""
-        before, self._state, self._changes = self._state, state, self._changes + 1
+        previous, self._state, self._transitions = self._state, state, self._transitions + 1
         try:
             yield
         finally:
             with self._lock:
-                self._state, self._changes = before, self._changes + 1
+                self._state, self._transitions = previous, self._transitions + 1
 
     def all_failed(self) -> bool:
         """Call it after an error. If all ranks do, none is inside a collective, and they can go on together."""
         self._failures += 1
         key, deadline = f"failure/{self._failures}", time.monotonic() + FAILURE_SECONDS
-        with suppress(dist.DistError):  # the store went with its rank
+        with suppress(dist.DistError):  # the rank that held the store has died
             arrived = self._store.add(key, 1)
             while arrived < self._size and time.monotonic() < deadline:
                 time.sleep(0.02)
@@ -85,7 +85,7 @@ class Heartbeat:
 
     def timed_out(self, ranks: list[int] | None = None) -> LostRank:
         """The error for a wait that has passed `timeout`."""
-        awaited = _named(ranks or [rank for rank, seconds in enumerate(self._silent) if seconds])
+        awaited = _rank_names(ranks or [rank for rank, seconds in enumerate(self._silent_seconds) if seconds])
         time_limit = watchdog.duration(self.timeout)
         problem = f"rank {self._rank} gives up waiting for {awaited} after {time_limit}"
         return LostRank(f"{problem}. If that was only slow, raise timeout")
@@ -94,48 +94,54 @@ class Heartbeat:
         self._beats += 1
         self._store.set(f"rank/{self._rank}", f"{self._beats} {self._state}")
 
-    def _look(self) -> tuple[float, list[str] | None]:
+    def _poll(self) -> tuple[float, list[str] | None]:
         """Beat for a while. Gives the seconds that count, and each rank's beat and state if the store answers."""
-        beats = max(3, round(min(_LOOK_SECONDS, self.timeout / 4, watchdog.REMINDER_SECONDS / 4) / _BEAT_SECONDS))
-        started, seconds = time.monotonic(), beats * _BEAT_SECONDS  # not the clock's: a whole job may be suspended
+        beats = max(3, round(min(_POLL_SECONDS, self.timeout / 4, watchdog.REMINDER_SECONDS / 4) / _BEAT_SECONDS))
+        started, seconds = time.monotonic(), beats * _BEAT_SECONDS  # not by the clock: a job may be suspended
         try:
             for _ in range(beats):
                 if self._closing.wait(_BEAT_SECONDS):
                     return 0, None
                 self._beat()
-            return seconds, [news.decode() for news in self._store.multi_get([f"rank/{r}" for r in range(self._size)])]
+            reports = self._store.multi_get([f"rank/{rank}" for rank in range(self._size)])
+            return seconds, [report.decode() for report in reports]
         except dist.DistError:
             return time.monotonic() - started, None
 
     def _watch(self) -> None:
-        news, changes, waited, idle, told = ["0 computing"] * self._size, -1, 0.0, 0.0, 0.0
+        reports, transitions = ["0 computing"] * self._size, -1
+        waited = idle = reported_at = 0.0  # seconds since this rank's last change of state
         while not self._closing.is_set():
-            seconds, latest = self._look()
-            before, news = news, latest or news
-            self._silent = [(self._silent[r] + seconds) * (news[r] == before[r]) for r in range(self._size)]
-            self._silent[self._rank] = 0.0
-            states = ["silent" if silent else one.split()[1] for one, silent in zip(news, self._silent, strict=True)]
-            if changes != self._changes:
-                changes, waited, idle, told = self._changes, 0.0, 0.0, 0.0
+            seconds, latest = self._poll()
+            previous, reports = reports, latest or reports
+            self._silent_seconds = [
+                silent + seconds if reports[rank] == previous[rank] and rank != self._rank else 0.0
+                for rank, silent in enumerate(self._silent_seconds)
+            ]
+            states = [
+                "silent" if silent else reports[rank].split()[1] for rank, silent in enumerate(self._silent_seconds)
+            ]
+            if transitions != self._transitions:
+                transitions, waited, idle, reported_at = self._transitions, 0.0, 0.0, 0.0
                 continue
             waited, idle = waited + seconds, 0.0 if "working" in states else idle + seconds
             awaited = [rank for rank, state in enumerate(states) if state == "silent"]
             if self._state == "waiting":
                 awaited = awaited or [rank for rank, state in enumerate(states) if state != "waiting"]
-                if max(idle, *self._silent) >= self.timeout:
-                    self._give_up(changes, self.timed_out(awaited))
+                if max(idle, *self._silent_seconds) >= self.timeout:
+                    self._give_up(transitions, self.timed_out(awaited))
             elif not (self.rescue and self._state == "computing"):
                 continue
-            if awaited and waited - told >= watchdog.REMINDER_SECONDS:
-                told = waited
-                if states[self._rank] not in states[: self._rank]:  # one of those that wait speaks for all
+            if awaited and waited - reported_at >= watchdog.REMINDER_SECONDS:
+                reported_at = waited
+                if states[self._rank] not in states[: self._rank]:  # only the first of the waiting ranks logs
                     why = "does not answer" if "silent" in states else "is still at work"
                     so_far = watchdog.duration(waited)
-                    log.error("rank %d has waited %s for %s, which %s", self._rank, so_far, _named(awaited), why)
+                    log.error("rank %d has waited %s for %s, which %s", self._rank, so_far, _rank_names(awaited), why)
 
-    def _give_up(self, changes: int, error: LostRank) -> None:
+    def _give_up(self, transitions: int, error: LostRank) -> None:
         with self._lock:  # the main thread stays where it is, even if the other rank wakes up now
-            if changes == self._changes:
+            if transitions == self._transitions:
                 try:
                     if self.rescue:
                         self.rescue(error)
@@ -144,5 +150,5 @@ class Heartbeat:
                     os._exit(1)
 
 
-def _named(ranks: list[int]) -> str:
+def _rank_names(ranks: list[int]) -> str:
     return f"rank {' and '.join(map(str, ranks[:8]))}{' and others' * (len(ranks) > 8)}" if ranks else "another rank"

@@ -1,20 +1,26 @@
-"""What `Strategy.prepare` returns: a model and an optimizer that behave alike under every strategy."""
+"""What `Strategy.prepare` returns, a model and an optimizer alike under every strategy, and scoring with it."""
 
 import hashlib
 import math
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from coach.data.batching import MicroBatch, plan
+from coach.data.groups import Continuation, Group
 from coach.errors import CoachError
 from coach.models.head import plain
+from coach.models.scorer import Scorer
 from coach.strategies.adam import MOMENTS
 from coach.strategies.engine import Engine
-from coach.strategies.precision import LossScale
+from coach.strategies.world import World
+
+IDLE = [Group((0,), (Continuation.of((0,)),))]
+"""What a rank without work runs, since the engines need the same calls on every rank."""
 
 
 class PreparedModel(nn.Module):
@@ -28,11 +34,11 @@ class PreparedModel(nn.Module):
         """For each `training_fingerprint` at which a run began: the reference that it made of this model, if any."""
 
     def training_fingerprint(self) -> str:
-        """Of the trained weights, or empty if no optimizer step has changed them. Every rank calls it."""
+        """A hash of the trained weights, or empty if no optimizer step has changed them. Every rank calls it."""
         engine, digest = self.engine, hashlib.sha256()
         if not (engine.trained and engine.adam.steps):
             return ""
-        for _, weight in engine.assemble({shard.name: shard.master for shard in engine.shards()}):
+        for _, weight in engine.whole_masters():
             digest.update(weight.flatten()[:: max(1, weight.numel() // 256) | 1].cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
@@ -61,8 +67,32 @@ class PreparedModel(nn.Module):
         module = self._modules["module"]
         return module if name == "module" else getattr(module, name)
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> NoReturn:
         raise CoachError("a prepared model cannot be copied: copy it before `strategy.prepare`")
+
+
+@dataclass
+class LossScale:
+    """Keeps fp16 gradients from vanishing: halves after an overflow, and doubles after a long run without one."""
+
+    value: float
+    adapts: bool
+    good_steps: int = 0
+
+    GROWTH_INTERVAL = 1000
+    LARGEST = 2.0**24
+
+    def update(self, finite: bool) -> bool:
+        """Adapt to one step's gradient. True if it overflowed and a smaller scale may cure that."""
+        if not self.adapts:
+            return False
+        self.good_steps = self.good_steps + 1 if finite else 0
+        if self.good_steps == self.GROWTH_INTERVAL:
+            self.value, self.good_steps = min(2 * self.value, self.LARGEST), 0
+        if finite or self.value <= 1:
+            return False
+        self.value = max(1.0, self.value / 2)
+        return True
 
 
 class PreparedOptimizer(torch.optim.Optimizer):
@@ -78,7 +108,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         self._has_gradients = False
 
     def backward(self, loss: Tensor) -> None:
-        """Add the gradient of `loss`, averaged over the ranks."""
+        """Add the gradient of `loss`, averaged over the data axis."""
         with self.engine.computing():
             self.engine.backward(loss * self.scale.value)
         self._has_gradients = True
@@ -92,7 +122,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
         """
         if closure is not None or not self._has_gradients:
             raise CoachError("call `strategy.backward(loss, model, optimizer)` before each step, and give no closure")
-        norm = self._norm() / self.scale.value
+        norm = self.engine.gradient_norm() / self.scale.value
         if finite := math.isfinite(norm):
             clipping = max(1.0, (norm + 1e-6) / max_grad_norm) if max_grad_norm else 1.0
             self.engine.adam.divisor = self.scale.value * clipping
@@ -104,7 +134,7 @@ class PreparedOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, accumulated ones included."""
-        self.engine.discard()
+        self.engine.zero_grad()
         self._has_gradients = False
 
     def counters(self) -> dict[str, Any]:
@@ -138,20 +168,40 @@ class PreparedOptimizer(torch.optim.Optimizer):
                 moment.copy_(shard.of(state_dict[kind][shard.name]))
         self.set_counters(state_dict)
 
-    def _norm(self) -> float:
-        device = self.engine.world.device
-        blocks = [block for gradient in self.engine.gradients().values() for block in _short_rows(gradient)]
-        norms = [torch.linalg.vector_norm(block, dim=1, dtype=torch.float32) for block in blocks if block.numel()]
-        squares = (torch.cat(norms) if norms else torch.zeros(1)).to(device).double().square().sum()
-        return math.sqrt(squares if self.engine.replicated else self.engine.world.all_reduce(squares))
-
-
-def _short_rows(flat: Tensor, width: int = 2**13) -> tuple[Tensor, Tensor]:
-    """`flat` as two matrices. A CPU sums a long row with an error that would show in the clipped gradient."""
-    whole = len(flat) - len(flat) % width
-    return flat[:whole].view(-1, width), flat[None, whole:]
-
 
 def unwrap(model: nn.Module) -> Any:
     """The model as it was given to `prepare`."""
     return model.module if isinstance(model, PreparedModel) else model
+
+
+def my_micro_batches(
+    model: Scorer | PreparedModel, groups: Sequence[Group], world: World, budget: int, whole_groups: bool = False
+) -> list[MicroBatch]:
+    """This rank's micro-batches, dealt over the data axis. Every rank gets equally many."""
+    return plan(groups, budget, world.data.size, packed=model.packs, whole_groups=whole_groups)[world.data.rank]
+
+
+@torch.no_grad()
+def score(
+    model: Scorer | PreparedModel, groups: Sequence[Group], world: World, budget: int, **options: Any
+) -> list[Tensor]:
+    """The model's outputs for each continuation, on the CPU of every rank. Each rank computes its share."""
+    micro_batches = my_micro_batches(model, groups, world, budget)
+    outputs = [(micro, model(micro.groups or IDLE, **options)) for micro in micro_batches]
+    return _gather_rows(outputs, world, model.per_token)
+
+
+def _gather_rows(outputs: Iterable[tuple[MicroBatch, Tensor]], world: World, per_token: bool = True) -> list[Tensor]:
+    """Split each micro-batch's output by continuation, and gather all of them in the batch's order."""
+    local_rows = {}
+    for micro, output in outputs:
+        if micro.groups:
+            sizes = [len(row.trained) if per_token else 1 for group in micro.groups for row in group.continuations]
+            parts = output.cpu().split(sizes)
+            local_rows |= {row: part.numpy() for row, part in zip(micro.rows, parts, strict=True)}
+    rows = {row: part for rank_rows in world.data.all_gather(local_rows) for row, part in rank_rows.items()}
+    return [torch.from_numpy(rows[row]) for row in range(len(rows))]
+
+
+by_continuation = _gather_rows  # RENAMED
+continuations = lambda groups: (row for group in groups for row in group.continuations)  # RENAMED  # noqa

@@ -1,18 +1,17 @@
 """The frozen model that a policy is kept close to."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from coach.data.groups import Group
 from coach.errors import CoachError
 from coach.models import Actor
 from coach.strategies.base import Strategy
-from coach.strategies.passes import score
-from coach.strategies.prepared import PreparedModel, unwrap
+from coach.strategies.prepared import PreparedModel, score, unwrap
 from coach.strategies.world import World
 
 Adapters = dict[tuple[str, str], Tensor | None]
@@ -26,7 +25,9 @@ class Reference:
     method.
     """
 
-    def __init__(self, policy: Any, model: Any, strategy: Strategy | None) -> None:
+    def __init__(
+        self, policy: Actor | PreparedModel, model: Actor | PreparedModel | None, strategy: Strategy | None
+    ) -> None:
         if model is not None and not isinstance(unwrap(model), Actor):
             raise CoachError(
                 f"the reference must be an Actor, not a {type(unwrap(model)).__name__}. A transformers model becomes "
@@ -36,9 +37,9 @@ class Reference:
             raise CoachError("the reference is the model that trains: pass None for a copy of it as training starts")
         if strategy and model is not None and not isinstance(model, PreparedModel):
             model = strategy.prepare(model)
-        self.model = policy if model is None else model
+        self.model: Any = policy if model is None else model
         self._policy, self._strategy = policy if model is None else None, strategy
-        self._adapters = _adapters_of(policy) if model is None and policy.holds_reference else None
+        self._adapters = _copy_adapters(policy) if model is None and policy.holds_reference else None
 
     def keep_loaded_adapters(self) -> None:
         """Under LoRA, stand for the policy as `from_pretrained` gave it, whatever weights it has been given since."""
@@ -53,61 +54,63 @@ class Reference:
         """
         if (policy := self._policy) is None:
             return self.model.training_fingerprint()
-        training = stored if policy.starts.get(stored) else policy.training_fingerprint()
-        if training != stored or not policy.starts.get(stored):
+        assert isinstance(policy, PreparedModel)
+        fingerprint = stored if stored is not None and policy.starts.get(stored) else policy.training_fingerprint()
+        if fingerprint != stored or not policy.starts.get(fingerprint):
             # Whole copies are large, so only the latest stays.
             policy.starts = {key: kept if isinstance(kept, dict) else None for key, kept in policy.starts.items()}
-            policy.starts[training] = self._copy() if self._adapters is None else _adapters_of(policy)
+            policy.starts[fingerprint] = self._frozen_copy() if self._adapters is None else _copy_adapters(policy)
         if self._adapters is None:
-            self.model = policy.starts[training]
+            self.model = policy.starts[fingerprint]
         else:
-            self._adapters = policy.starts[training]
-        return str(training)
+            self._adapters = policy.starts[fingerprint]
+        return fingerprint
 
     def score(self, groups: Sequence[Group], world: World, budget: int, **options: Any) -> list[Tensor]:
         """The log-probabilities of each continuation's weighted tokens."""
         if self._adapters is not None:
-            with _starting_from(self.model, self._adapters):
+            with _reference_adapters(self.model, self._adapters):
                 return score(self.model, groups, world, budget, **options, reference=True)
         if self.model is self._policy:  # outside a trainer
-            self.model = self._copy()
+            self.model = self._frozen_copy()
         return score(self.model, groups, world, budget, **options)
 
-    def _copy(self) -> Any:
-        policy: Any = self._policy
-        prepared = isinstance(policy, PreparedModel)
-        with policy.engine.gathered() if prepared else nullcontext(policy) as whole:
+    def _frozen_copy(self) -> nn.Module:
+        policy = self._policy
+        assert policy is not None
+        if not isinstance(policy, PreparedModel):
+            return deepcopy(policy).requires_grad_(False)
+        with policy.engine.gathered() as whole:
             copy = deepcopy(whole).requires_grad_(False)
-        if not (prepared and self._strategy):
-            return copy
-        copy = self._strategy.prepare(copy)
-        copy.engine.fingerprint = policy.engine.fingerprint  # its own would depend on the precision
+        if self._strategy:
+            copy = self._strategy.prepare(copy)
+            copy.engine.fingerprint = policy.engine.fingerprint  # its own would depend on the precision
         return copy
 
 
-def _adapters_of(policy: Any) -> Adapters:
+def _copy_adapters(policy: Actor | PreparedModel) -> Adapters:
     names = [name for name, _ in unwrap(policy).named_parameters() if ".lora_" in name]
     state = policy.engine.state_dict(names=names) if isinstance(policy, PreparedModel) else policy.state_dict()
-    idle = {name.removesuffix(".lora_B") for name in names if name.endswith(".lora_B") and not state[name].any()}
+    zeroed = {name.removesuffix(".lora_B") for name in names if name.endswith(".lora_B") and not state[name].any()}
     return {
-        (module, f"start_{kind}"): None if module in idle else state[name].to(policy.device, copy=True)
+        (module, f"start_{kind}"): None if module in zeroed else state[name].to(policy.device, copy=True)
         for name in names
         for module, _, kind in [name.rpartition(".lora_")]
     }
 
 
 @contextmanager
-def _starting_from(policy: Any, adapters: Adapters) -> Iterator[None]:
-    """Several trainers may share one policy, each with a start of its own."""
+def _reference_adapters(policy: Actor | PreparedModel, adapters: Adapters) -> Iterator[None]:
+    """Put `adapters` into the policy for a while. Several trainers may share a policy, each with its own reference."""
     modules = dict(unwrap(policy).named_modules())
 
-    def put(buffers: Adapters) -> None:
+    def set_buffers(buffers: Adapters) -> None:
         for (module, name), value in buffers.items():
             setattr(modules[module], name, value)
 
-    before = {(module, name): getattr(modules[module], name) for module, name in adapters}
-    put(adapters)
+    previous = {(module, name): getattr(modules[module], name) for module, name in adapters}
+    set_buffers(adapters)
     try:
         yield
     finally:
-        put(before)
+        set_buffers(previous)

@@ -3,10 +3,9 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -19,8 +18,7 @@ class Interrupted(BaseException):
 class _State:
     received: int | None = None
     abandonable: bool = False
-    replaced: dict[signal.Signals, Any] = field(default_factory=dict)
-    """The handlers that the process had before."""
+    previous_handlers: dict[signal.Signals, Callable | int | None] = field(default_factory=dict)
 
 
 _state = _State()  # a signal belongs to the whole process
@@ -30,12 +28,12 @@ _forking = threading.local()
 @contextmanager
 def deferred() -> Iterator[None]:
     """Keep the signals from ending the process. A second Ctrl-C still does."""
-    if _state.replaced or threading.current_thread() is not threading.main_thread():
+    if _state.previous_handlers or threading.current_thread() is not threading.main_thread():
         yield
         return
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     wanted = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
-    _state.replaced = {number: signal.signal(number, _note) for number in wanted}
+    _state.previous_handlers = {number: signal.signal(number, _handle) for number in wanted}
     try:
         yield
     finally:
@@ -60,7 +58,7 @@ def ending(number: int) -> BaseException:
 
 @contextmanager
 def abandonable() -> Iterator[None]:
-    """Around work that changes no weight and talks to no rank: a signal raises `Interrupted` in it at once."""
+    """Around work that changes no weight and makes no collective call: a signal raises `Interrupted` in it at once."""
     _state.abandonable = True
     try:
         check()
@@ -69,7 +67,7 @@ def abandonable() -> Iterator[None]:
         _state.abandonable = False
 
 
-def _note(number: int, frame: object) -> None:
+def _handle(number: int, frame: object) -> None:
     if number == _state.received == signal.SIGINT:
         raise KeyboardInterrupt
     _state.received = number
@@ -79,8 +77,9 @@ def _note(number: int, frame: object) -> None:
 
 
 def _restore() -> None:
-    replaced, _state.replaced, _state.received, _state.abandonable = _state.replaced, {}, None, False
-    for number, handler in replaced.items():
+    handlers = _state.previous_handlers
+    _state.previous_handlers, _state.received, _state.abandonable = {}, None, False
+    for number, handler in handlers.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 

@@ -1,4 +1,8 @@
-"""The ranks of a run, and the few ways in which they talk."""
+"""The ranks of a run: the mesh that they form, and the collectives between them.
+
+Batches are dealt and gradients averaged over the mesh's data axis. Errors, signals and checkpoints concern all ranks,
+and go through the `World` itself.
+"""
 
 import atexit
 import logging
@@ -6,19 +10,20 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from coach.errors import CoachError
 from coach.plugins import redacted
+from coach.strategies.hardware import patient_threads, wait_until_idle
 from coach.strategies.heartbeat import Heartbeat, LostRank, State
-from coach.strategies.host import patient_threads, wait_until_idle
 from coach.strategies.signals import Interrupted
 
 log = logging.getLogger(__name__)
@@ -43,6 +48,8 @@ class World:
     rank: int
     size: int
     device: torch.device
+    mesh: DeviceMesh | None = field(default=None, compare=False, repr=False)
+    """All ranks, laid out along named axes. None for a process without a process group."""
 
     @classmethod
     def alone(cls) -> "World":
@@ -54,7 +61,7 @@ class World:
         """The processes that torchrun started, or a group of one without it."""
         global _heartbeat
         device = _local_device()
-        _outlast_gloo()
+        _wait_for_gloo_at_exit()
         if not dist.is_initialized():
             options: dict[str, Any] = {"timeout": timedelta(seconds=timeout)}
             if "RANK" not in os.environ:
@@ -70,15 +77,16 @@ class World:
             with patient_threads():
                 _heartbeat = _heartbeat or Heartbeat(timeout)
             _heartbeat.timeout = timeout
-        return cls(dist.get_rank(), dist.get_world_size(), device)
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("data",))
+        return cls(dist.get_rank(), dist.get_world_size(), device, mesh)
 
-    @property
-    def data(self) -> "World":
-        """The ranks along the data axis, over which a batch is dealt."""
-        return self
+    @cached_property
+    def data(self) -> "Axis":
+        """The axis over which batches are dealt and gradients averaged."""
+        return Axis(self, "data")
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's `value`, by rank."""
+        """Every rank's `value`, by rank. The values are pickled."""
         values = [value] * self.size
         if heartbeat := self._heartbeat:
             with self.naming_lost_ranks(), heartbeat.doing("waiting"):
@@ -94,7 +102,7 @@ class World:
 
     @contextmanager
     def unhurried(self) -> Iterator[None]:
-        """Around work that may take a rank any time. All then wait for the slowest, which no collective would."""
+        """Around work that may take a rank any time. All then wait for the slowest, without a timeout."""
         with self._doing("working"):
             yield
         if heartbeat := self._heartbeat:
@@ -102,11 +110,11 @@ class World:
                 dist.barrier(heartbeat.group)
 
     def all_failed(self, error: BaseException) -> bool:
-        """Whether every rank has an error now, as this one has. Only then may they go on talking."""
+        """Whether every rank has an error now, as this one has. Only then may they make further collective calls."""
         return not self._heartbeat or (not isinstance(error, LostRank) and self._heartbeat.all_failed())
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`, which must not talk to other ranks. An error on one is raised on all.
+        """Every rank's result of `work`, which must make no collective call. An error on one is raised on all.
 
         The others wait for as long as a rank is at work.
         """
@@ -114,7 +122,7 @@ class World:
             with self._doing("working"):
                 result = work()
         except (Exception, Interrupted, SystemExit) as error:
-            self.all_gather((None, self._for_others(error)))
+            self.all_gather((None, self._picklable(error)))
             raise
         outcomes: list[tuple[Any, BaseException | None]] = self.all_gather((result, None))
         if failure := next((failure for _, failure in outcomes if failure is not None), None):
@@ -128,13 +136,13 @@ class World:
             with self._doing("working"):
                 yield
         except (Exception, Interrupted, SystemExit) as error:
-            self.all_gather(self._for_others(error))
+            self.all_gather(self._picklable(error))
             raise
         if failure := next(filter(None, self.all_gather(None)), None):
             raise failure
 
-    def _for_others(self, error: BaseException) -> BaseException:
-        """Any exception as one that is sure to survive pickling."""
+    def _picklable(self, error: BaseException) -> BaseException:
+        """What the other ranks raise in place of `error`, which may not survive pickling."""
         if isinstance(error, Interrupted):
             return error
         if isinstance(error, CoachError):
@@ -147,13 +155,13 @@ class World:
         return results[0]
 
     def warn(self, *messages: str) -> None:
-        """Log warnings that every rank has, once. It talks to no other rank."""
+        """Log warnings that every rank has, once. It makes no collective call."""
         if self.rank == 0:
             for message in messages:
                 log.warning("%s", message)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Replace `tensor` by its sum over the ranks."""
+        """Replace `tensor` by its sum over all ranks."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -165,7 +173,7 @@ class World:
 
     @contextmanager
     def naming_lost_ranks(self) -> Iterator[None]:
-        """Keep the survivors of a failed rank short, so that its own error is the one that a user sees."""
+        """Turn gloo's errors about a dead peer into a short `LostRank`, so that the peer's own error stands out."""
         try:
             yield
         except RuntimeError as error:
@@ -179,7 +187,7 @@ class World:
     def rescuing(self, rescue: Callable[[BaseException], None]) -> Iterator[None]:
         """Call `rescue` with whatever error ends the block, also if that is a wait from which no error returns."""
         if heartbeat := self._heartbeat:
-            before, heartbeat.rescue = heartbeat.rescue, rescue
+            outer_rescue, heartbeat.rescue = heartbeat.rescue, rescue
         try:
             with self.naming_lost_ranks():
                 yield
@@ -188,14 +196,51 @@ class World:
             raise
         finally:
             if heartbeat:
-                heartbeat.rescue = before
+                heartbeat.rescue = outer_rescue
+
+
+class Axis:
+    """The ranks along one axis of the mesh that this process is among. `rank` and `size` count along that axis.
+
+    In a world of size 1, such as rank 0's after the others were lost, every axis has size 1 and sends nothing.
+    """
+
+    def __init__(self, world: World, name: str) -> None:
+        self._world, self._name = world, name
+        self._world_ranks = dist.get_process_group_ranks(self.group) if world.size > 1 else [world.rank]
+        self.rank, self.size = self._world_ranks.index(world.rank), len(self._world_ranks)
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        """This axis as a mesh of one dimension, as FSDP and DTensor take it."""
+        assert self._world.mesh is not None, "`World.alone()` has no process group"
+        return self._world.mesh[self._name]
+
+    @cached_property
+    def group(self) -> dist.ProcessGroup:
+        """The process group of these ranks."""
+        return self.mesh.get_group()
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Replace `tensor` by its sum over this axis."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def all_gather(self, value: T) -> list[T]:
+        """The `value` of each rank along this axis.
+
+        Every rank of the world calls it: objects travel through the world's group, the only one without a timeout.
+        """
+        values = self._world.all_gather(value)
+        return [values[rank] for rank in self._world_ranks]
 
 
 @cache
-def _outlast_gloo() -> None:
+def _wait_for_gloo_at_exit() -> None:
     """Keep Python from shutting down until gloo's workers are idle, whoever made their groups.
 
-    A worker lets go of a collective's tensors after its caller has gone on, and needs the GIL for that. One that is
+    A worker releases a collective's tensors after the caller has returned, and needs the GIL for that. One that is
     still waiting for it at the shutdown aborts the process. Destroying a group stops its workers only if nothing else
     refers to it, and sharded models do.
     """

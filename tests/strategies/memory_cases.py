@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from coach.models import Actor, RewardModel
-from coach.strategies import exporting
-from coach.strategies.offload import VisitingEngine
+from coach.strategies import model_files
+from coach.strategies.torch_engines import OffloadedEngine
 from tests import toy
 from tests.models.reference import some_groups, wake_adapters
 from tests.tiny import tiny_model
@@ -33,7 +33,7 @@ def notes():
 
 def on_host(name, engine):
     """Whether the engine keeps its state apart from what it computes with."""
-    if isinstance(engine, VisitingEngine):
+    if isinstance(engine, OffloadedEngine):
         seen, weight = [], engine.module.model.get_input_embeddings().weight
         engine.module.model.get_input_embeddings().register_forward_hook(lambda *_: seen.append(weight.data_ptr()))
         engine.forward(some_groups())
@@ -107,7 +107,7 @@ def exported(folder, name):
         actor = wake_adapters(Actor(tiny_model("llama", tie_word_embeddings=True), lora_rank=2))
         model, _ = strategy.prepare(toy.with_adam(actor))
     strategy.save_model(model, folder / "whole")
-    with mock.patch.object(exporting, "FILE_BYTES", 1):
+    with mock.patch.object(model_files, "FILE_BYTES", 1):
         strategy.save_model(model, folder / "parts")
     states = [AutoModelForCausalLM.from_pretrained(folder / own).state_dict() for own in ("whole", "parts")]
     return states, sorted(file.name for file in (folder / "parts").iterdir()), said

@@ -5,7 +5,7 @@ import torch
 
 from coach import CoachError
 from coach.models import Actor
-from coach.strategies import ColossalAIStrategy, DDPStrategy, NaiveStrategy, StrategyConfig, host
+from coach.strategies import ColossalAIStrategy, DDPStrategy, NaiveStrategy, StrategyConfig, hardware
 from tests import toy
 from tests.strategies.memory_cases import mixed_model
 from tests.tiny import tiny_model
@@ -66,8 +66,8 @@ def test_a_model_is_written_in_parts(case, name):
 @pytest.mark.parametrize(("bytes_a_weight", "returned"), [(63, True), (65, False)])
 def test_freed_tensors_go_back_to_the_system_once_memory_is_scarce(monkeypatch, bytes_a_weight, returned):
     calls = []
-    monkeypatch.setattr(host, "_mallopt", calls.append)
-    monkeypatch.setattr(host, "host_bytes", lambda: 8 * bytes_a_weight)
+    monkeypatch.setattr(hardware, "_mallopt", calls.append)
+    monkeypatch.setattr(hardware, "host_bytes", lambda: 8 * bytes_a_weight)
     NaiveStrategy().prepare(toy.with_adam(torch.nn.Linear(7, 1)))
     assert bool(calls) == returned
 

@@ -18,8 +18,8 @@ from coach import CoachError
 from coach.models import Actor, Critic, RewardModel
 from coach.runs import files
 from coach.strategies import ColossalAIStrategy, HybridAdam, NaiveStrategy, StrategyConfig
-from coach.strategies.host import patient_threads
-from coach.strategies.precision import LossScale, ProductsInFp32
+from coach.strategies.hardware import ProductsInFp32, patient_threads
+from coach.strategies.prepared import LossScale
 from coach.trainers.objective import cross_entropy, run_objectives
 from tests import launch, toy
 from tests.models.reference import distance, some_groups

@@ -1,0 +1,209 @@
+"""The engines on plain torch: a whole copy on each rank, an offloaded frozen model, DDP and FSDP2."""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from coach.models.scorer import layers_of
+from coach.models.sizes import Sizes
+from coach.strategies.engine import Engine, Shard
+
+
+class LocalEngine(Engine):
+    """Working weights in the chosen precision, beside fp32 masters. In fp32 the two are one, unless offloaded."""
+
+    replicated = True
+
+    @classmethod
+    def buffer_bytes(cls, sizes: Sizes, itemsize: int) -> float:
+        largest_gradient = (itemsize + 4) * (sizes.trained / sizes.total) * sizes.largest  # and its copy in fp32
+        return largest_gradient + itemsize * sizes.layer * bool(sizes.quantized)  # a layer is dequantised at a time
+
+    def _wrap(self, weights: dict[str, Tensor]) -> None:
+        self._place_frozen()
+        self._parameters = {name: p for name, p in self.module.named_parameters() if name in weights}
+        self._shards = []
+        for name, parameter in self._parameters.items():
+            master = weights.pop(name).to(self.master_device, torch.float32, copy=True)
+            parameter.data = master.to(self.world.device, self.dtype, copy=self.offload)
+            self._shards.append(Shard(name, 0, master.view(-1), parameter))
+        self._accumulating = False
+        self._gradient_sums: dict[str, Tensor] = {}
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        self._accumulating = True
+        try:
+            yield
+        finally:
+            self._accumulating = False
+
+    def backward(self, loss: Tensor) -> None:
+        # Half-precision gradients are summed in fp32 and rounded once, however many micro-batches there are.
+        while self._gradient_sums and not self._accumulating:
+            name, total = self._gradient_sums.popitem()
+            self._parameters[name].grad = total.to(self.world.device, self.dtype)
+        loss.backward()
+        if not self._accumulating:
+            self._average()
+        elif self.dtype != torch.float32:
+            for name, parameter in self._parameters.items():
+                if parameter.grad is not None:
+                    gradient = parameter.grad.to(self.master_device)
+                    self._gradient_sums[name] = (
+                        self._gradient_sums[name].add_(gradient) if name in self._gradient_sums else gradient.float()
+                    )
+                    parameter.grad = None
+
+    def _average(self) -> None:
+        if self.world.data.size == 1:
+            return
+        for parameter in self._parameters.values():
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = self.world.data.all_reduce(gradient.div_(self.world.data.size))
+
+    def shards(self) -> list[Shard]:
+        return self._shards
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: p.grad.reshape(-1) for name, p in self._parameters.items() if p.grad is not None}
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        self._gradient_sums.clear()
+
+    def publish(self) -> None:
+        if self.dtype != torch.float32 or self.offload:
+            for shard in self._shards:
+                shard.key.data.view(-1).copy_(shard.master)
+
+
+class DDPEngine(LocalEngine):
+    """Averages the gradients over the data axis during the last backward of a step."""
+
+    keeps_gradients = True  # they are views of its buckets
+
+    def _wrap(self, weights: dict[str, Tensor]) -> None:
+        super()._wrap(weights)
+        self._ddp = DistributedDataParallel(
+            self.module, process_group=self.world.data.group, init_sync=False, gradient_as_bucket_view=True
+        )
+        self._ddp.broadcast_buffers = False  # the keyword for this differs between torch releases
+
+    def _average(self) -> None:
+        pass
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._ddp if torch.is_grad_enabled() else self.module)(*args, **kwargs)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        with super().accumulating(), self._ddp.no_sync():
+            yield
+
+
+class OffloadedEngine(LocalEngine):
+    """A frozen model in the host's memory. Each layer is copied to the device for its own forward.
+
+    What lies outside the layers stays there for the whole pass. The host keeps its copy, so nothing is copied back.
+    """
+
+    @property
+    def _frozen_device(self) -> torch.device:
+        return self.master_device
+
+    def _wrap(self, weights: dict[str, Tensor]) -> None:
+        super()._wrap(weights)
+        self._host_data: dict[Tensor, Tensor] = {}
+        layers = {layer: _tensors(layer) for layer in layers_of(self.module)}
+        for unit, tensors in (layers | {self.module: _tensors(self.module).difference(*layers.values())}).items():
+            unit.register_forward_pre_hook(lambda *_, tensors=tensors: self._to_device(tensors))
+            unit.register_forward_hook(lambda *_, tensors=tensors: self._to_host(tensors), always_call=True)
+
+    @contextmanager
+    def gathered(self) -> Iterator[Any]:
+        self._to_device(buffers := list(self.module.buffers()))  # the plain copy shares them
+        try:
+            with super().gathered() as model:
+                yield model
+        finally:
+            self._to_host(buffers)
+
+    def _to_device(self, tensors: Collection[Tensor]) -> None:
+        for tensor in tensors:
+            tensor.data = self._host_data.setdefault(tensor, tensor.data).to(self.world.device, copy=True)
+
+    def _to_host(self, tensors: Collection[Tensor]) -> None:
+        for tensor in tensors:
+            tensor.data = self._host_data.pop(tensor, tensor.data)
+
+
+def _tensors(module: nn.Module) -> set[Tensor]:
+    return {*module.parameters(), *module.buffers()}
+
+
+class FSDPEngine(Engine):
+    """Parameters, gradients and optimizer state are all split by rows. FSDP rounds the masters as it gathers them."""
+
+    splits_weights = splits_lora_base = computes_on_masters = True
+
+    @classmethod
+    def buffer_bytes(cls, sizes: Sizes, itemsize: int) -> float:
+        gathered = sizes.rest + 2 * sizes.layer  # the root, the layer that runs and the one that is prefetched
+        return gathered * (2 * itemsize + 4 * (sizes.trained / sizes.total))
+
+    def _wrap(self, weights: dict[str, Tensor]) -> None:
+        weights.clear()  # so that each layer's whole weights are freed as soon as it is split
+        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        mesh = self.world.data.mesh
+        policy = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=False) if self.offload else OffloadPolicy()
+        for unit in (*reversed(layers_of(self.module)), self.module):
+            whole = [parameter for parameter in unit.parameters() if parameter in names]
+            for p in whole:
+                p.data = p.data.float() if p.requires_grad else self._round_frozen(names[p], p.data)
+            # The root too: left gathered by a forward without gradients, it would miss the next update.
+            fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=True)
+            for parameter in set(whole).difference(self.module.parameters()):
+                parameter.data = torch.empty(0)
+        self._parameters = dict(self.module.named_parameters())
+        if self._adam:
+            for group in self._adam.param_groups:
+                group["params"] = [self._parameters[names[parameter]] for parameter in group["params"]]
+
+    def _shard(self, name: str) -> Shard:
+        rows, *rest = self.shapes[name]
+        first_row = min(rows, self.world.data.rank * math.ceil(rows / self.world.data.size))
+        return Shard(name, first_row * math.prod(rest), _local(self._parameters[name]), self._parameters[name])
+
+    def shards(self) -> list[Shard]:
+        return [self._shard(name) for name in self.trained]
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: _local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
+
+    def publish(self) -> None:
+        pass
+
+    def working_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self._parameters.items():
+            if name in names:
+                rounded = parameter.detach().to(self.world.device, self.dtype)
+                assert isinstance(rounded, DTensor)
+                yield name, rounded.full_tensor()
+
+    def _write_frozen(self, name: str, parameter: nn.Parameter, value: Tensor) -> None:
+        shard = self._shard(name)
+        shard.master.copy_(shard.of(value))
+
+
+def _local(tensor: Tensor) -> Tensor:
+    assert isinstance(tensor, DTensor)
+    return tensor._local_tensor.detach().view(-1)
