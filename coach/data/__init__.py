@@ -2,7 +2,7 @@
 
 from coach.config.data import DataConfig
 from coach.data.encoder import Encoder
-from coach.data.groups import Continuation, Group
+from coach.data.groups import Continuation, Group, Tokens
 from coach.data.loading import load_groups, load_prompts
 from coach.data.rows import Prompt, Rows
 from coach.data.specs import sources
@@ -14,6 +14,7 @@ __all__ = [
     "Group",
     "Prompt",
     "Rows",
+    "Tokens",
     "load_groups",
     "load_prompts",
     "sources",

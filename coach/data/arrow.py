@@ -17,7 +17,7 @@ import pyarrow as pa
 from coach.data.groups import Continuation, Group
 from coach.data.records import Record
 from coach.data.report import Report
-from coach.data.rows import Part, Prepared, Prompt, digest, to_json, values_json
+from coach.data.rows import INDEX, Part, Prepared, Prompt, index_of, values_json
 
 REPORT = "report.json"
 
@@ -29,11 +29,9 @@ SCHEMA = pa.schema(
         "weights": pa.list_(pa.float64()),
         "lengths": pa.list_(pa.int32()),
         "sizes": pa.list_(pa.int32()),
+        "labels": pa.list_(pa.int8()),
         "values": pa.large_string(),  # a prompt's content and columns, as JSON, since they may have any type
-        "digest": pa.uint64(),
-        "starts_row": pa.uint8(),
-        "opening": pa.uint64(),
-        "asked": pa.uint64(),
+        "index": pa.list_(pa.uint8()),  # the bytes of the item's `INDEX` entry
     }
 )
 _STAGED = pa.schema({"records": pa.list_(pa.binary())})
@@ -67,11 +65,8 @@ def read(folder: Path) -> Part[Any]:
     batches = [batch for path in files for batch in pa.ipc.open_stream(pa.memory_map(str(path))) if len(batch)]
     if sum(map(len, batches)) != report.kept:
         raise ValueError(f"{folder} has lost rows")
-    digests, starts, *prompts = (
-        np.concatenate([batch[name].to_numpy() for batch in batches])
-        for name in ("digest", "starts_row", "opening", "asked")
-    )
-    return Part(_Items(batches), digests, np.cumsum(starts, dtype=np.int64) - 1, report, np.stack(prompts, axis=1))
+    index = np.concatenate([batch["index"].flatten().to_numpy() for batch in batches]).view(INDEX)
+    return Part(_Items(batches), index, report)
 
 
 class _Items(Sequence[Any]):
@@ -84,13 +79,12 @@ class _Items(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         number = int(self._starts.searchsorted(index, side="right")) - 1
         batch, row = self._batches[number], int(index - self._starts[number])
-        prefix, ids, weights, lengths, sizes = (
-            tuple(batch.column(column)[row].values.to_numpy().tolist()) for column in range(5)
-        )
-        if not lengths:
+        prefix, ids, weights, lengths, sizes, labels = (batch.column(at)[row].values.to_numpy() for at in range(6))
+        if not len(lengths):
             return Prompt(prefix, *json.loads(batch["values"][row].as_py()))
-        bounds = pairwise(accumulate(lengths, initial=0))
-        return Group(prefix, tuple(Continuation(ids[start:end], weights[start:end]) for start, end in bounds), sizes)
+        bounds = pairwise(accumulate(lengths.tolist(), initial=0))
+        continuations = [Continuation(ids[start:end], weights[start:end]) for start, end in bounds]
+        return Group(prefix, continuations, sizes.tolist(), labels.tolist())
 
 
 def _write_in_parallel(
@@ -138,16 +132,27 @@ def _prepare_chunk(chunk: pa.Table, indices: list[int], *, prepare: Prepare, fol
 
 
 def _table(batch: list[Prepared]) -> pa.Table:
-    rows = []
-    for item, starts_row, prompt in batch:
-        if isinstance(item, Prompt):
-            own: tuple[Any, ...] = item.ids, (), (), (), (), values_json(item)
-        else:
-            ids, weights = (sum((getattr(one, name) for one in item.continuations), ()) for name in ("ids", "weights"))
-            own = item.prefix, ids, weights, [len(one.ids) for one in item.continuations], item.sizes, ""
-        rows.append((*own, digest(to_json(item).encode()), int(starts_row), *prompt))
-    columns = zip(*rows, strict=True) if rows else [()] * len(SCHEMA)
-    return pa.table([pa.array(column, kind) for column, kind in zip(columns, SCHEMA.types, strict=True)], schema=SCHEMA)
+    items = [prepared.item for prepared in batch]
+    groups = [item for item in items if isinstance(item, Group)]
+    continuations = [group.continuations for group in groups] or [()] * len(items)
+    empty = [()] * len(items)
+    columns = [
+        _lists([[item.prefix if isinstance(item, Group) else item.ids] for item in items], "i"),
+        _lists([[each.ids for each in row] for row in continuations], "i"),
+        _lists([[each.weights for each in row] for row in continuations], "d"),
+        [[len(each.ids) for each in row] for row in continuations],
+        [group.sizes for group in groups] or empty,
+        [list(map(int, group.labels)) for group in groups] or empty,
+        [values_json(item) if isinstance(item, Prompt) else "" for item in items],
+        pa.ListArray.from_arrays(np.arange(len(items) + 1) * INDEX.itemsize, index_of(batch).view(np.uint8)),
+    ]
+    return pa.table(columns, schema=SCHEMA)
+
+
+def _lists(rows: list[list[Any]], dtype: str) -> pa.ListArray:
+    """A list for each row, with its arrays end to end. No Python number is made for a token."""
+    offsets = list(accumulate((sum(map(len, row)) for row in rows), initial=0))
+    return pa.ListArray.from_arrays(offsets, np.concatenate([np.empty(0, dtype), *chain.from_iterable(rows)]))
 
 
 def _tokens(prepared: Prepared) -> int:

@@ -53,6 +53,8 @@ class Header:
     media: list[str]
     marks: list[str]
     """The folded names that may say not to train on the row."""
+    labels: list[Any]
+    """The columns that may say whether a completion is desirable."""
 
 
 class Columns:
@@ -97,7 +99,8 @@ class Columns:
             by_fold.setdefault(snake_case(name), named[name])
         by_fold |= mapped
         media, marks = [*filter(is_media, named)], [name for name in by_fold if name in MARKS or name in LABELS]
-        return Header(named | mapped, by_fold, mapped, media, marks)
+        labels = [key for name, key in (*named.items(), *mapped.items()) if snake_case(name) in LABELS]
+        return Header(named | mapped, by_fold, mapped, media, marks, labels)
 
 
 class Row:

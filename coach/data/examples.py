@@ -113,9 +113,9 @@ class ExampleEncoder:
         shared = shared_length(*(one.ids[:-1] for one in sequences))
         # Nothing predicts the first token of a text, so it is the prefix where there is no other.
         cut = min(shared, max(untrained, 1))
-        prefix = tuple(sequences[0].ids[:cut]) or self.tokens.encode(str(self.tokenizer.bos_token or self.eos)).ids
-        rests = [[Continuation(tuple(s.ids[cut:]), tuple(s.weights[cut:])) for s in one] for one in completions]
-        return Group.of(tuple(prefix), rests)
+        prefix = sequences[0].ids[:cut] or self.tokens.encode(str(self.tokenizer.bos_token or self.eos)).ids
+        rests = [[Continuation(s.ids[cut:], s.weights[cut:]) for s in one] for one in completions]
+        return Group.of(prefix, rests)
 
     @cached_property
     def eos(self) -> str:

@@ -54,6 +54,16 @@ class Layouts:
         """Whether a layout is recognised by a column of this name."""
         return self._columns.is_known(name)
 
+    def split_labels(self, value: Any) -> tuple[Any, dict[Any, Any]]:
+        """A row without its label columns, and the cells of those. If the user mapped one, it alone is given."""
+        if not isinstance(value, Mapping):
+            return value, {}
+        header = self._columns.header(tuple(value))
+        self.mapped_seen.update(header.mapped.keys() & {"label"})
+        columns = [header.mapped["label"]] if "label" in header.mapped else header.labels
+        rest = {key: cell for key, cell in value.items() if key not in header.labels}
+        return rest or value, {key: value[key] for key in columns}
+
     def read(self, value: Any) -> Reading:
         """Read a dict, a text or a conversation."""
         if isinstance(value, (str, list, tuple)):

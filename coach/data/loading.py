@@ -18,7 +18,7 @@ from coach.data.preparing import Kind, Preparer
 from coach.data.prompt_preparer import PromptPreparer
 from coach.data.records import Dropped, Record, naming
 from coach.data.report import Report
-from coach.data.rows import Part, Prompt, Rows
+from coach.data.rows import Part, Prompt, Rows, index_of
 from coach.errors import CoachError
 
 
@@ -35,14 +35,28 @@ def load_prompts(
 
 
 def load_groups(
-    data: Any, eval_data: Any, tokenizer: Any, config: DataConfig, *, seed: int, pairs: bool, limit: int | None = None
+    data: Any,
+    eval_data: Any,
+    tokenizer: Any,
+    config: DataConfig,
+    *,
+    seed: int,
+    pairs: bool = False,
+    labels: bool = False,
+    limit: int | None = None,
 ) -> tuple[Rows[Group], Rows[Group] | None]:
-    """As `load_prompts`, but supervised rows, or with `pairs` groups of a chosen and a rejected continuation."""
-    return _load(data, eval_data, GroupPreparer(tokenizer, config, limit, pairs=pairs), seed)
+    """As `load_prompts`, but supervised rows, or with `pairs` groups of a chosen and a rejected completion.
+
+    With `labels`, the rows are unpaired preferences: one completion with its label, or a pair as `(True, False)`.
+    """
+    if pairs and labels:
+        raise CoachError("pairs and labels are both set: keep one. With labels alone, pairs are read too")
+    kind: Kind = "pairs" if pairs else "unpaired" if labels else "supervised"
+    return _load(data, eval_data, GroupPreparer(kind, tokenizer, config, limit), seed)
 
 
 def natural_kind(data: Any, config: DataConfig) -> Kind:
-    """What the first row of the data is best used as."""
+    """What the first row of the data is best used as. A row with a label counts as supervised: SFT reads it too."""
     layouts = Layouts(config)
     for where, value in inputs_of(data, "data")[0].records(config, layouts.is_column):
         if isinstance(value, Dropped):
@@ -115,9 +129,9 @@ def _prepared(source: Input, preparer: Preparer) -> Part[Any]:
 
     if identity:
         return cached([identity, preparer.identity], write)
-    part = Part.in_memory(preparer.prepare(shown(), report), report)
+    prepared = list(preparer.prepare(shown(), report))
     _refuse_empty(source.name, report)
-    return part
+    return Part([each.item for each in prepared], index_of(prepared), report)
 
 
 def _capped(records: Iterable[Record], most: int | None, report: Report) -> Iterator[Record]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import inf, prod
 from typing import Any
 
-from coach.data.cells import brief, fold, to_list
+from coach.data.cells import brief, fold, is_blank, to_list
 from coach.errors import CoachError
 
 # Only true and false count under these names: a `loss` of 2.3 is a measurement.
@@ -27,6 +27,21 @@ def number_in(cell: Any) -> float | None:
         return float(_WORDS.get(fold(cell), cell) if isinstance(cell, str) else cell)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return None
+
+
+def to_label(cells: Mapping[Any, Any]) -> bool:
+    """Whether a completion is desirable, by its row's label columns. Anything unclear is an error."""
+    if not (filled := {name: cell for name, cell in cells.items() if not is_blank(cell)}):
+        raise CoachError(
+            "the row has a completion but no label. Give it a label that is true (desirable) or false, map another "
+            "column with --columns '{label: NAME}', or make it a pair with chosen and rejected"
+        )
+    for name, cell in filled.items():
+        if number_in(cell) not in (0, 1):
+            raise CoachError(f"{name} must be true or 1 (desirable), or false or 0 (undesirable), not {brief(cell)}")
+    if len(labels := set(map(number_in, filled.values()))) > 1:
+        raise CoachError(f"{' and '.join(filled)} disagree: name the one that counts with --columns '{{label: NAME}}'")
+    return labels == {1}
 
 
 def weight_by(mark: str, cell: Any) -> float | None:

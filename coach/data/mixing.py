@@ -17,15 +17,13 @@ def mix(
 ) -> tuple[Rows[T], Rows[T] | None]:
     """Take the shares below 1, then hold prompts out, and only then make copies, so that none is on both sides."""
     firsts = np.cumsum([0, *(int(part.origins[-1]) + 1 for part in parts)])
-    origins = np.concatenate(
-        [part.origins.astype(np.int64) + first for part, first in zip(parts, firsts, strict=False)]
-    )
+    origins = np.concatenate([part.origins + first for part, first in zip(parts, firsts, strict=False)])
     taken = [
         _share(np.arange(firsts[number], firsts[number + 1]), min(proportion, Fraction(1)), seed, "share", number)
         for number, proportion in enumerate(proportions)
     ]
     rows = np.concatenate(taken)
-    prompts = np.concatenate([part.prompts for part in parts])[origins.searchsorted(rows)]
+    prompts = np.concatenate([part.index["prompt"] for part in parts])[origins.searchsorted(rows)]
     held = rows[:0] if eval_ratio is None else rows[_held_out(_same_prompts(prompts), eval_ratio, seed)]
     once = [rows[~np.isin(rows, held)] for rows in taken]
     picks = []

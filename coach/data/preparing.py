@@ -18,7 +18,7 @@ from coach.data.tokens import is_tokenizer
 from coach.data.truncation import Lengths
 from coach.errors import CoachError
 
-Kind = Literal["supervised", "pairs", "prompts"]
+Kind = Literal["supervised", "pairs", "unpaired", "prompts"]
 
 
 class Preparer:
@@ -101,7 +101,9 @@ class Preparer:
 
     def _ready(self, item: Group | Prompt, report: Report) -> Group | Prompt:
         if not self.takes(item):
-            found = f"a group of {len(item.completions)}" if isinstance(item, Group) else "a Prompt"
+            found = "a Prompt"
+            if isinstance(item, Group):
+                found = f"a group of {len(item.completions)}" + " with labels" * bool(item.labels)
             raise CoachError(f"{found} cannot be used as {self.kind} data: pass the text that it came from")
         report.layouts["groups" if isinstance(item, Group) else "prompts"] += 1
         return item
@@ -141,7 +143,13 @@ def _key_of_text(example: Example) -> PromptKey:
 
 
 def _key_of_ids(item: Group | Prompt) -> PromptKey:
-    ids = item.ids if isinstance(item, Prompt) else item.prefix if len(item.prefix) > 1 else item
+    ids = (
+        item.ids
+        if isinstance(item, Prompt)
+        else item.prefix
+        if len(item.prefix) > 1
+        else (item.prefix, item.continuations)
+    )
     return PromptKey(*[_hash([str(ids)])] * 2)
 
 

@@ -20,6 +20,9 @@ class Report:
     repeated: int = 0
     """By a proportion above 1."""
     kept: int = 0
+    desirable: int = 0
+    """The completions in the kept rows whose label is true."""
+    undesirable: int = 0
     conversations: int = 0
     """The rows read that went through the chat template."""
     capped: int = 0
@@ -77,7 +80,10 @@ class Report:
         }
         parts = [f"{self.read:,} read" + (" (stopped at max_rows)" if self.capped else "")]
         parts += [f"{count:,} {what}" for what, count in counts.items() if count]
-        return f"{_rows(self.kept)} of {self.layout}: {', '.join(parts)}"
+        labels = f"; {self.desirable:,} desirable and {self.undesirable:,} undesirable completions"
+        return f"{_rows(self.kept)} of {self.layout}: {', '.join(parts)}" + labels * any(
+            (self.desirable, self.undesirable)
+        )
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Report":

@@ -5,25 +5,30 @@ import decimal
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 import numpy as np
 
-from coach.data.groups import Group
+from coach.data.groups import Group, Tokens
 from coach.data.report import Report
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Prompt:
     """What an online trainer samples from."""
 
-    ids: tuple[int, ...]
+    ids: Tokens
     content: Any
     """What a reward gets as the prompt: the text or the messages, uncut."""
-    columns: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, Any]
     """The row's other columns, for rewards."""
+
+    def __init__(self, ids: Iterable[int], content: Any, columns: dict[str, Any] | None = None) -> None:
+        object.__setattr__(self, "ids", Tokens(ids))
+        object.__setattr__(self, "content", content)
+        object.__setattr__(self, "columns", {} if columns is None else columns)
 
 
 T = TypeVar("T", Group, Prompt)
@@ -38,6 +43,11 @@ class PromptKey(NamedTuple):
     """Of all that the system and the user say."""
 
 
+INDEX = np.dtype([("digest", "u8"), ("starts_row", "?"), ("prompt", "u8", 2), ("labels", "u4", 2)])
+"""What mixing and fingerprints need of an item, so that they do not read its tokens: its hash, whether it is the first
+item from its source row, that row's `PromptKey`, and its numbers of desirable and undesirable completions."""
+
+
 class Prepared(NamedTuple):
     """An item, whether it is the first of those from its row, and that row's prompt."""
 
@@ -46,25 +56,28 @@ class Prepared(NamedTuple):
     prompt: PromptKey
 
 
+def index_of(prepared: Sequence[Prepared], digests: Sequence[int] | None = None) -> np.ndarray:
+    """[items] The `INDEX` entry of each. By default an item's digest is that of its JSON."""
+    entries = []
+    for number, (item, starts_row, prompt) in enumerate(prepared):
+        labels = item.labels if isinstance(item, Group) else ()
+        hashed = digest(to_json(item).encode()) if digests is None else digests[number]
+        entries.append((hashed, starts_row, prompt, (labels.count(True), labels.count(False))))
+    return np.array(entries, INDEX)
+
+
 @dataclass(frozen=True, eq=False)
 class Part(Generic[T]):
-    """The prepared rows of one source."""
+    """The prepared items of one source, and the `INDEX` entry of each."""
 
     items: Sequence[T]
-    digests: np.ndarray
-    """[items] A hash of each."""
-    origins: np.ndarray
-    """[items] Which of the source's rows each came from, counting from 0. A conversation may give several."""
+    index: np.ndarray
     report: Report
-    prompts: np.ndarray
-    """[items, 2] The `PromptKey` of each."""
 
-    @classmethod
-    def in_memory(cls, prepared: Iterable[Prepared], report: Report) -> "Part[Any]":
-        """Keeps the items as they are."""
-        items, starts, prompts = [list(column) for column in zip(*prepared, strict=True)] or ([], [], [])
-        digests = np.array([digest(to_json(item).encode()) for item in items], np.uint64)
-        return cls(items, digests, np.cumsum(starts, dtype=np.int64) - 1, report, np.array(prompts, np.uint64))
+    @cached_property
+    def origins(self) -> np.ndarray:
+        """[items] Which of the source's rows each came from, counting from 0. A conversation may give several."""
+        return np.cumsum(self.index["starts_row"], dtype=np.int64) - 1
 
 
 class Rows(Sequence[T]):
@@ -75,28 +88,31 @@ class Rows(Sequence[T]):
         self._parts: Sequence[Part[T]] = parts
         self._picks = picks
         self._starts = np.cumsum([0, *(len(part.items) for part in parts)])
-        self.report = report
+        desirable, undesirable = self._column("labels").sum(axis=0).tolist()
+        self.report = replace(report, desirable=desirable, undesirable=undesirable)
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the rows and their order, wherever they came from."""
-        digests = np.concatenate([part.digests for part in self._parts])
-        return hashlib.blake2b(digests[self._picks].astype("<u8").tobytes(), digest_size=16).hexdigest()
+        return hashlib.blake2b(self._column("digest").astype("<u8").tobytes(), digest_size=16).hexdigest()
 
     @classmethod
     def of(cls, items: Sequence[T], digests: Sequence[int], report: Report) -> "Rows[T]":
         """Items that come from no source, each with a hash that also stands for its prompt."""
-        hashes, numbers = np.array(digests, np.uint64), np.arange(len(items))
-        return cls([Part(items, hashes, numbers, report, np.stack([hashes, hashes], axis=1))], numbers, report)
+        prepared = [Prepared(item, True, PromptKey(key, key)) for item, key in zip(items, digests, strict=True)]
+        return cls([Part(items, index_of(prepared, digests), report)], np.arange(len(items)), report)
 
     @property
     def prompts(self) -> np.ndarray:
         """[rows, 2] The `PromptKey` of each."""
-        return np.concatenate([part.prompts for part in self._parts])[self._picks]
+        return self._column("prompt")
 
     def select(self, kept: np.ndarray, report: Report) -> "Rows[T]":
         """The rows for which `kept` is true."""
         return Rows(self._parts, self._picks[kept], report)
+
+    def _column(self, name: str) -> np.ndarray:
+        return np.concatenate([part.index[name] for part in self._parts])[self._picks]
 
     def __len__(self) -> int:
         return len(self._picks)
@@ -120,11 +136,11 @@ def to_json(item: Group | Prompt) -> str:
     """One line of `coach data --json`. Its hash is in the fingerprints that runs have stored, so it must not change."""
     if isinstance(item, Prompt):
         return _ENCODER.encode(
-            {"prefix": item.ids, "continuations": [], "content": item.content, "columns": item.columns}
+            {"prefix": item.ids.tolist(), "continuations": [], "content": item.content, "columns": item.columns}
         )
-    continuations = [{"ids": one.ids, "weights": list(map(float, one.weights))} for one in item.continuations]
-    sizes = {"sizes": item.sizes} if item.sizes else {}
-    return _ENCODER.encode({"prefix": item.prefix, "continuations": continuations} | sizes)
+    continuations = [{"ids": each.ids.tolist(), "weights": each.weights.tolist()} for each in item.continuations]
+    optional = {name: value for name, value in (("sizes", item.sizes), ("labels", item.labels)) if value}
+    return _ENCODER.encode({"prefix": item.prefix.tolist(), "continuations": continuations} | optional)
 
 
 def values_json(prompt: Prompt) -> str:

@@ -44,20 +44,26 @@ class Lengths:
         return kept
 
     def fit_group(self, group: Group, bos: tuple[int, ...], report: Report, *, pair: bool) -> Group:
-        """A group that fits. Raises `Dropped` if what fits teaches nothing."""
+        """A group that fits. Raises `Dropped` if what fits teaches nothing.
+
+        `pair` says that the completions are judged as wholes: the sides of a pair, or completions with labels.
+        """
+        has_sides = pair and group.labels in ((), (True, False))
         if not all(any(one.weights) for one in group.continuations):
             raise Dropped("no trained token")
-        if pair and _same(group):
+        if has_sides and _same(group):
             raise Dropped("both sides are the same")
         fitted = group
         if self.prompt and len(group.prefix) > self.prompt:
             fitted = replace(group, prefix=_end_of(group.prefix, self.prompt, bos))
         cuts = ["prompt over max_prompt_length"] * (fitted is not group)
         if self.row and len(fitted.prefix) + max(len(one.ids) for one in fitted.continuations) > self.row:
-            whole = _with_shared_context(fitted, self.row, bos, pair=pair)
+            whole = _with_shared_context(fitted, self.row, bos, pair=has_sides)
             prefix = _end_of(whole.prefix, _context_kept(whole, self.row, bos, pair=pair), bos)
-            fitted = Group.of(prefix, [self._start_of(one, self.row - len(prefix)) for one in whole.completions])
-            if pair and _same(fitted):
+            fitted = Group.of(
+                prefix, [self._start_of(one, self.row - len(prefix)) for one in whole.completions], group.labels
+            )
+            if has_sides and _same(fitted):
                 raise Dropped(f"both sides are the same within {self.origin}")
             cuts += [f"oldest context, to fit {self.origin}"] * (len(prefix) < len(whole.prefix))
             cuts += [f"longer than {self.origin}"] * (fitted.continuations != whole.continuations)
