@@ -1,6 +1,5 @@
 """Actors, critics and reward models over transformers models."""
 
-from coach.models.actor import Actor
 from coach.models.entries import (
     BLOOMRM,
     GPTRM,
@@ -20,7 +19,7 @@ from coach.models.entries import (
 )
 from coach.models.families import small_config
 from coach.models.loading import load_tokenizer
-from coach.models.value import Critic, RewardModel
+from coach.models.roles import Actor, Critic, RewardModel
 
 __all__ = [
     "BLOOMRM",

@@ -4,19 +4,17 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
-from coach.config.base import names_of
-from coach.config.model import SourceConfig, loading_from
 from coach.errors import CoachError
-from coach.models import tuning
-from coach.models.actor import Actor
-from coach.models.loading import load_body_and_head, load_config, load_language_model, quietly
-from coach.models.value import Critic, RewardModel
+from coach.models.loading import from_config, load_config
+from coach.models.roles import Actor, Critic, RewardModel
+from coach.models.scorer import Scorer
 
 
-class _Entry:
+class _OneFamily(Scorer):
+    """ColossalChat's constructor. It comes before the role's class among the bases."""
+
     family: ClassVar[str]
 
     def __init__(
@@ -30,115 +28,88 @@ class _Entry:
     ) -> None:
         if pretrained is not None and config is not None:
             raise CoachError(f"{type(self).__name__} takes `pretrained` or `config`, not both")
-        source = {name: lora_options.pop(name) for name in names_of(SourceConfig) if name in lora_options}
-        if source and pretrained is None:
-            raise CoachError(f"{min(source)} has no effect without `pretrained`: leave it out")
         if config is None:
-            config = AutoConfig.for_model(self.family) if pretrained is None else load_config(pretrained, **source)
+            config = AutoConfig.for_model(self.family) if pretrained is None else load_config(pretrained)
         if config.model_type != self.family:
             raise CoachError(
                 f"{type(self).__name__} takes a {self.family} model, but {pretrained or 'the config'} is a "
                 f"{config.model_type}: name the right family, or use `from_pretrained`, which takes any"
             )
-        parts: tuple[Any, ...]
         if pretrained is None:
-            auto = AutoModelForCausalLM if isinstance(self, Actor) else AutoModel
-            with quietly():
-                parts = (auto.from_config(deepcopy(config), dtype=torch.float32),)
+            parts: tuple[Any, ...] = (from_config(deepcopy(config), language_model=self.kind == "actor"),)
         else:
-            with loading_from(pretrained, **source), tuning.loading_for(lora_options.get("quantize")):
-                parts = (
-                    (load_language_model(pretrained),) if isinstance(self, Actor) else load_body_and_head(pretrained)
-                )
-        options = {"checkpoint": checkpoint, "lora_rank": lora_rank, "lora_train_bias": lora_train_bias}
-        super().__init__(*parts, **options, **lora_options)
+            parts = self._load_parts(pretrained, from_scratch=False, quantized=bool(lora_options.get("quantize")))
+        lora_options |= {"checkpoint": checkpoint, "lora_rank": lora_rank, "lora_train_bias": lora_train_bias}
+        super().__init__(*parts, **lora_options)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **options: Any) -> Any:
+        """A plain `Actor`, `Critic` or `RewardModel`, of any family."""
+        role = next(role for role in (Actor, Critic, RewardModel) if role.kind == cls.kind)
+        return role.from_pretrained(*args, **options)
 
 
-class GPTActor(_Entry, Actor):
-    """A GPT-2 actor."""
-
+class GPTActor(_OneFamily, Actor):
     family = "gpt2"
 
 
-class GPTCritic(_Entry, Critic):
-    """A GPT-2 critic."""
-
+class GPTCritic(_OneFamily, Critic):
     family = "gpt2"
 
 
-class GPTRM(_Entry, RewardModel):
-    """A GPT-2 reward model."""
-
+class GPTRM(_OneFamily, RewardModel):
     family = "gpt2"
 
 
-class BLOOMActor(_Entry, Actor):
-    """A BLOOM actor."""
-
+class BLOOMActor(_OneFamily, Actor):
     family = "bloom"
 
 
-class BLOOMCritic(_Entry, Critic):
-    """A BLOOM critic."""
-
+class BLOOMCritic(_OneFamily, Critic):
     family = "bloom"
 
 
-class BLOOMRM(_Entry, RewardModel):
-    """A BLOOM reward model."""
-
+class BLOOMRM(_OneFamily, RewardModel):
     family = "bloom"
 
 
-class OPTActor(_Entry, Actor):
-    """An OPT actor."""
-
+class OPTActor(_OneFamily, Actor):
     family = "opt"
 
 
-class OPTCritic(_Entry, Critic):
-    """An OPT critic."""
-
+class OPTCritic(_OneFamily, Critic):
     family = "opt"
 
 
-class OPTRM(_Entry, RewardModel):
-    """An OPT reward model."""
-
+class OPTRM(_OneFamily, RewardModel):
     family = "opt"
 
 
-class RoBERTaActor(_Entry, Actor):
+class RoBERTaActor(_OneFamily, Actor):
     """A RoBERTa actor, made causal."""
 
     family = "roberta"
 
 
-class RoBERTaCritic(_Entry, Critic):
+class RoBERTaCritic(_OneFamily, Critic):
     """A RoBERTa critic, made causal."""
 
     family = "roberta"
 
 
-class RoBERTaRM(_Entry, RewardModel):
+class RoBERTaRM(_OneFamily, RewardModel):
     """A RoBERTa reward model. It attends both ways, unless its config makes it a decoder."""
 
     family = "roberta"
 
 
-class LlamaActor(_Entry, Actor):
-    """A Llama actor."""
-
+class LlamaActor(_OneFamily, Actor):
     family = "llama"
 
 
-class LlamaCritic(_Entry, Critic):
-    """A Llama critic."""
-
+class LlamaCritic(_OneFamily, Critic):
     family = "llama"
 
 
-class LlamaRM(_Entry, RewardModel):
-    """A Llama reward model."""
-
+class LlamaRM(_OneFamily, RewardModel):
     family = "llama"

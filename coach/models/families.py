@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -17,6 +18,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.activations import NewGELUActivation
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -24,6 +26,7 @@ from transformers.models.auto.modeling_auto import (
 from transformers.pytorch_utils import Conv1D
 
 from coach.config.model import source_of
+from coach.errors import CoachError
 
 # These keep their positions in `position_ids` and do nothing in attention but a causal softmax.
 _PACKABLE = {"gpt2", "opt", "roberta", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
@@ -40,27 +43,26 @@ _FACTORS = ("logit_scale",)
 _CAPS = ("final_logit_softcapping",)
 
 
-def language_model_class(config: PreTrainedConfig) -> Any:
-    """The class that loads all of a language model. `AutoModelForCausalLM` would drop some families' vision tower."""
-    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
-    text_alone = any(name.endswith("ForCausalLM") and name != whole for name in config.architectures or ())
-    return AutoModelForCausalLM if not whole or text_alone or config.is_encoder_decoder else AutoModelForImageTextToText
-
-
-def body_class(config: PreTrainedConfig) -> Any:
-    """The class that loads a model's body. A model's own code may offer it only under a language-modelling head."""
+def auto_class(config: PreTrainedConfig, language_model: bool) -> Any:
+    """The transformers auto class that loads a whole language model, or else its body."""
+    if language_model:  # `AutoModelForCausalLM` would drop some families' vision tower
+        multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+        text_only = any(name.endswith("ForCausalLM") and name != multimodal for name in config.architectures or ())
+        has_tower = multimodal and not text_only and not config.is_encoder_decoder
+        return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+    # A model's remote code may offer the body only under a language-modelling head.
     offered = getattr(config, "auto_map", None) or {} if source_of(config.name_or_path).trust_remote_code else {}
     return AutoModelForCausalLM if "AutoModelForCausalLM" in offered and "AutoModel" not in offered else AutoModel
 
 
-def is_own_code(kind: type) -> bool:
+def is_remote_code(kind: type) -> bool:
     """Whether a class came with a model, under `trust_remote_code`."""
     return kind.__module__.startswith("transformers_modules.")
 
 
 def packs(config: PreTrainedConfig) -> bool:
     """Whether groups can be laid end to end. Whatever is not known to be safe is padded instead."""
-    known = config.model_type in _PACKABLE and not is_own_code(type(config)) and is_causal(config)
+    known = config.model_type in _PACKABLE and not is_remote_code(type(config)) and is_causal(config)
     return known and not getattr(config, "sliding_window", None) and not rope_depends_on_length(config)
 
 
@@ -125,7 +127,7 @@ def longrope_switches(config: PreTrainedConfig) -> list[int]:
 
 
 def takes(model: PreTrainedModel, argument: str) -> bool:
-    """Whether the model's forward names this argument. Most swallow unknown ones without a word."""
+    """Whether the model's forward names this argument. Most ignore unknown ones silently."""
     return argument in _arguments(type(model).forward)
 
 
@@ -163,10 +165,21 @@ def is_linear(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
 
 
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The repeated blocks of the transformers models in `model`."""
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def linear_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """Those of the body."""
+    """The linear layers of the body."""
     output = model.get_output_embeddings()
     return [module for module in model.base_model.modules() if is_linear(module) and module is not output]
+
+
+def has_tied_embeddings(model: PreTrainedModel) -> bool:
+    """Whether the output layer multiplies by the embedding's weight."""
+    output = model.get_output_embeddings()
+    return output is not None and output.weight is model.get_input_embeddings().weight
 
 
 def text_body(model: PreTrainedModel) -> PreTrainedModel:
@@ -182,21 +195,26 @@ def is_mixture(model: nn.Module) -> bool:
 def expert_weights(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """The fused weights, with a matrix for each expert: by full name, their module and their name in it."""
     return {
-        f"{name}.{own}": (module, own)
+        f"{name}.{attribute}": (module, attribute)
         for name, module in model.named_modules()
         if name.endswith(".experts")
-        for own, weight in (*module.named_parameters(recurse=False), *module.named_children())
+        for attribute, weight in (*module.named_parameters(recurse=False), *module.named_children())
         if len(getattr(weight, "shape", ())) == 3
     }
 
 
-def router_coefficient(model: PreTrainedModel) -> float | None:
-    """The config's weight for the routers' auxiliary loss, if the model has that loss."""
+def router_coefficient(model: PreTrainedModel, override: float | None) -> float | None:
+    """The weight of the routers' auxiliary loss, by default the config's. None for a model without that loss."""
     config = model.config.get_text_config()
     reports = "router_logits" in (text_body(model)._can_record_outputs or ())
-    if reports and is_mixture(model) and getattr(config, "num_experts_per_tok", None):
-        return getattr(config, "router_aux_loss_coef", None)
-    return None
+    routes = reports and is_mixture(model) and getattr(config, "num_experts_per_tok", None)
+    default = getattr(config, "router_aux_loss_coef", None) if routes else None
+    if default is None and override is not None:
+        raise CoachError(
+            f"router_aux_loss_coef has no effect on this {model.config.model_type} model, which has no routers with an "
+            "auxiliary loss: leave it out"
+        )
+    return default if override is None else override
 
 
 def body_of(model: PreTrainedModel) -> PreTrainedModel:
@@ -207,7 +225,7 @@ def body_of(model: PreTrainedModel) -> PreTrainedModel:
     return body
 
 
-def score_classifier(config: PreTrainedConfig) -> Any:
+def score_classifier(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
     """The family's sequence classifier, if that is a `score` layer on the last token, and otherwise None."""
     kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
     if kind is None or not is_causal(config):
@@ -224,22 +242,22 @@ def hidden_width(config: PreTrainedConfig) -> int:
 
 def stop_ids(model: PreTrainedModel) -> frozenset[int]:
     """Every token with which the model ends a response."""
-    found: set[int] = set()
+    stops: set[int] = set()
     for source in (model.config.get_text_config(), getattr(model, "generation_config", None)):
         ids = getattr(source, "eos_token_id", None)
-        found.update([ids] if isinstance(ids, int) else ids or ())
-    return frozenset(found)
+        stops.update([ids] if isinstance(ids, int) else ids or ())
+    return frozenset(stops)
 
 
 def small_config(family: str) -> PreTrainedConfig:
     """The config of a model of `family`, such as "gpt2", that is small enough to train anywhere in seconds."""
-    own: dict[str, Any] = {
+    widths: dict[str, Any] = {
         "opt": {"ffn_dim": 256, "word_embed_proj_dim": 64},
         "roberta": {"intermediate_size": 256},
         "llama": {"intermediate_size": 256},
     }
     sizes = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    return AutoConfig.for_model(family, bos_token_id=0, eos_token_id=2, **sizes, **own.get(family, {}))
+    return AutoConfig.for_model(family, bos_token_id=0, eos_token_id=2, **sizes, **widths.get(family, {}))
 
 
 def _ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:
@@ -255,7 +273,7 @@ def _scaled(positions: int, rope: dict[str, Any]) -> int:
 
 
 @functools.cache
-def _arguments(forward: Any) -> frozenset[str]:
+def _arguments(forward: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(forward).parameters)
 
 

@@ -1,24 +1,26 @@
-"""From the body's states to logits and log-probabilities, for the weighted positions only."""
+"""From the body's hidden states to logits and log-probabilities, for the weighted positions only."""
 
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from coach.models import families, products, token_rows
+from coach.models import families, fusions
+from coach.models.lora_layers import output_token_rows
+from coach.models.transfer import materialize, plain_tensor
 
 CHUNK_LOGITS = 2**25
 """The most logits that are computed at one time."""
 
 KEPT_CHUNKS = 2
-"""So many last chunks keep their softmax for backward, which frees them before it computes the others again."""
+"""This many final chunks keep their softmax for backward, which frees them before it computes the others again."""
 
 _CACHED_LOGITS = 2**18
-"""So many stay in a processor's cache between one operation and the next."""
+"""This many logits stay in a CPU's cache between one operation and the next."""
 
 Entropy = bool | Literal["logged"]
 
@@ -28,26 +30,20 @@ ReduceLogits = Callable[[Tensor, slice], Tensor]
 """From a chunk of logits, [positions, vocabulary], and which positions those are, to a value for each."""
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """Drop Gemini's tensor subclass, which spreads to every result and loses in-place operations."""
-    return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
-
-
 def output_layer(model: PreTrainedModel, copy: bool = False) -> ToLogits:
     """The model's output layer as a function from [positions, width] to fp32 [positions, vocabulary].
 
     An engine may free the weights when the model's forward returns. With `copy` the function outlives that.
     """
-    layer, take = model.get_output_embeddings(), (lambda weight: plain(weight.clone())) if copy else whole
-    weight, bias = take(layer.weight), None if layer.bias is None else take(layer.bias)
-    own = token_rows.of_output_layer(model)
-    rows = None if own is None else own.current()
-    rows = rows.clone() if copy and rows is not None else rows
+    layer = model.get_output_embeddings()
+    weight, bias = materialize(layer.weight, copy), None if layer.bias is None else materialize(layer.bias, copy)
+    token_rows = output_token_rows(model)
+    rows = None if token_rows is None else token_rows.current(copy)
 
     def to_logits(hidden: Tensor) -> Tensor:
         logits = _product(hidden.to(weight.dtype), weight)
-        if own is not None and rows is not None:
-            logits = logits.index_copy(-1, own.ids, hidden.float() @ rows.float().T)
+        if token_rows is not None and rows is not None:
+            logits = logits.index_copy(-1, token_rows.ids, hidden.float() @ rows.float().T)
         return families.after_output_layer(model.config, logits if bias is None else logits + bias)
 
     return to_logits
@@ -65,7 +61,7 @@ def log_probabilities(
             log_probs = logits.log_softmax(dim=1)
             both = log_probs.gather(1, targets[:, None])[:, 0], -torch.linalg.vecdot(log_probs.exp(), log_probs)
             return torch.stack(both, dim=1)
-        return _Chosen.apply(logits, targets, bool(entropy))
+        return _TargetLogProbs.apply(logits, targets, bool(entropy))
 
     size = max(1, CHUNK_LOGITS // vocab)
     chunks = list(zip(states.split(size), targets.split(size), strict=True))
@@ -84,7 +80,7 @@ def reduce_in_chunks(to_logits: ToLogits, states: Tensor, reduce: ReduceLogits, 
     return torch.cat([checkpoint(chunk, *part, use_reentrant=False) for part in parts])
 
 
-class _Chosen(torch.autograd.Function):
+class _TargetLogProbs(torch.autograd.Function):
     """The targets' log-probabilities, and if wanted an entropy without a gradient.
 
     Backward fills one tensor of the logits' size, where torch's own fills two.
@@ -98,26 +94,24 @@ class _Chosen(torch.autograd.Function):
         if not entropy:
             return chosen.squeeze_(1)
         pieces = log_probs.split(max(1, _CACHED_LOGITS // logits.shape[1])) if logits.is_cpu else [log_probs]
-        return torch.stack([chosen[:, 0], -torch.cat([own.exp().mul_(own).sum(dim=1) for own in pieces])], dim=1)
+        return torch.stack([chosen[:, 0], -torch.cat([piece.exp().mul_(piece).sum(dim=1) for piece in pieces])], dim=1)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         log_probs, targets = ctx.saved_tensors
-        gradient = plain(gradient)[:, :1] if ctx.entropy else plain(gradient)[:, None]
+        gradient = plain_tensor(gradient)[:, :1] if ctx.entropy else plain_tensor(gradient)[:, None]
         return log_probs.exp().mul_(-gradient).scatter_add_(1, targets[:, None], gradient), None, None
-
-
-def whole(parameter: Tensor) -> Tensor:
-    """Gemini frees a parameter after each operation on it, so the chunks run on one copy."""
-    return parameter if type(parameter) is nn.Parameter else plain(parameter.clone())
 
 
 def _product(hidden: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float32:
-        return products.linear(hidden, weight)
+        return fusions.linear(hidden, weight)
     # GPT-2's logits lie around -100, where bf16 has steps of 0.5: enough to push a ratio past PPO's clip. The
     # product accumulates in fp32, so taking each row's level off inside it leaves small numbers to be rounded.
     with torch.no_grad():
         level = (hidden @ weight[:: max(1, len(weight) // 256)].T).amax(dim=1, keepdim=True)
     return torch.addmm(-level, hidden, weight.T).float().add_(level)
+
+
+plain = plain_tensor  # RENAMED

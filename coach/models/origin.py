@@ -1,7 +1,11 @@
-"""What a model was loaded from: enough to know its base again, and to export what training does not change."""
+"""Where a model comes from: its files, in a folder or on the hub, and a record of them on the loaded model.
+
+The record is enough to recognise the base again, and to export what training does not change.
+"""
 
 import hashlib
 import json
+import pickle
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,10 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_relative_imports
+from transformers.utils.hub import cached_file, cached_files
 
-from coach.models import families, source, stored
+from coach.config.model import source_of
+from coach.errors import CoachError
+from coach.models import families, stored
 
 _FILES = ("config.json", "LICENSE", "LICENSE.txt", "NOTICE")
 _PROCESSOR_FILES = (
@@ -31,12 +41,111 @@ _NO_EFFECT = re.compile(
 )
 
 
+def locate(name: str | Path) -> tuple[str, str | None]:
+    """The folder or the repository that `name` stands for, and the revision that is meant."""
+    revision = source_of(name).revision
+    if Path(name).is_dir():
+        if revision and not Path(name, "adapter_config.json").exists():  # an adapter's is that of its base
+            raise CoachError(f"revision has no effect on the folder {name}, only on a hub name: leave it out")
+        return str(name), None
+    repository, _, suffix = str(name).partition("@")
+    if suffix and revision and suffix != revision:
+        raise CoachError(f"{name} names a revision, and revision is {revision}: keep one")
+    return repository, suffix or revision
+
+
+def pinned(name: str | Path) -> str:
+    """A name that means the same model later and elsewhere: an absolute path, or NAME@COMMIT."""
+    if Path(name).is_dir():
+        return str(Path(name).resolve())
+    config = find_file(name, "config.json")
+    return f"{locate(name)[0]}@{config.parent.name}" if config else str(name)
+
+
+def find_file(name: str | Path, file: str) -> Path | None:
+    """One of the model's files, downloaded if need be, or None if it has none of that name."""
+    place, revision = locate(name)
+    if Path(place).is_dir():
+        return Path(place, file) if Path(place, file).is_file() else None
+    try:
+        return Path(cached_file(place, file, revision=revision))
+    except (OSError, ValueError):
+        return None
+
+
+def read_files(name: str | Path, files: tuple[str, ...]) -> dict[str, bytes]:
+    """Those of `files` that the model has, and the Python code that their `auto_map` names."""
+    contents, pending = dict[str, bytes](), list(files)
+    while pending:
+        if (file := pending.pop()) in contents or (path := find_file(name, file)) is None:
+            continue
+        contents[file] = path.read_bytes()
+        if file.endswith(".py"):
+            modules = get_relative_imports(path)
+        else:
+            modules = _named_modules(read_json(path)) if file.endswith("config.json") else []
+        # One that is in another repository, as in owner/name--module.Class, is fetched from there.
+        pending += (f"{module}.py" for module in modules if module.isidentifier())
+    return contents
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file with one JSON object."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CoachError(f"{path} is not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CoachError(f"{path} must hold a JSON object, not {type(content).__name__}")
+    return content
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Write `content` as transformers would."""
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_tensors(name: str | Path) -> dict[str, Tensor]:
+    """All tensors of a model, under their names in its files. They are mapped, so only their use reads them."""
+    for weights_file in ("model.safetensors", "pytorch_model.bin"):
+        if path := find_file(name, weights_file):
+            return read_tensor_file(path)
+        if index := find_file(name, f"{weights_file}.index.json"):
+            parts = sorted(set(read_json(index).get("weight_map", {}).values()))
+            place, revision = locate(name)
+            try:
+                paths = cached_files(place, parts, revision=revision)  # several at a time
+            except OSError as error:
+                raise CoachError(f"{name} lacks some of its weights: {str(error).splitlines()[0]}") from error
+            return {key: tensor for path in paths for key, tensor in read_tensor_file(Path(path)).items()}
+    return {}
+
+
+def read_tensor_file(path: Path) -> dict[str, Tensor]:
+    """A safetensors file, or a torch file of plain tensors."""
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with path.open("rb") as file:
+            mapped = file.read(2) == b"PK"  # torch's first format cannot be mapped
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except (OSError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
+        raise CoachError(f"cannot read {path} as a file of tensors: {str(error).partition(chr(10))[0]}") from error
+
+
+def _named_modules(config: dict[str, Any]) -> list[str]:
+    entries = config.get("auto_map") or ()
+    entries = entries.values() if isinstance(entries, dict) else entries
+    classes = [name for entry in entries for name in (entry if isinstance(entry, list) else [entry]) if name]
+    return [name.rpartition(".")[0] for name in classes]
+
+
 @dataclass(frozen=True)
 class Origin:
-    """It is read when the model is loaded, since by the end of a run the hub or the folder may be away."""
+    """What a model was loaded from. It is read at once, since the hub or the folder may be gone by the run's end."""
 
     name: str = ""
-    """An absolute path or a hub name, if it is known with @COMMIT. Empty for weights that lie nowhere."""
+    """An absolute path or a hub name, if it is known with @COMMIT. Empty for weights that are in no file."""
     files: dict[str, bytes] = field(default_factory=dict)
     """The config as it was written, the model's own code, its processor and its licence."""
     unused: dict[str, Tensor] = field(default_factory=dict)
@@ -49,26 +158,26 @@ class Origin:
 
 
 def read(name: str | Path, config: PreTrainedConfig) -> Origin:
-    """That of the model `name`, without its tensors."""
-    place = source.pinned(name)
-    return Origin(place, source.read_files(place, _FILES + _PROCESSOR_FILES * (config.get_text_config() is not config)))
+    """The origin of the model `name`, without its tensors."""
+    place = pinned(name)
+    return Origin(place, read_files(place, _FILES + _PROCESSOR_FILES * (config.get_text_config() is not config)))
 
 
 def of(model: PreTrainedModel) -> Origin:
     """The origin of `model`. The first call takes the fingerprints, so it must come before anything is changed."""
-    origin = getattr(model.base_model, "coach_origin", None)
-    if origin is None:  # the user loaded it, from a revision that transformers does not record
+    recorded = getattr(model.base_model, "coach_origin", None)
+    if recorded is None:  # the user loaded it, from a revision that transformers does not record
         name = model.name_or_path
-        origin = read(name, model.config) if name else Origin()
-        origin = origin if Path(name).is_dir() else replace(origin, name=name)
-    if not origin.weights:
-        origin = replace(origin, weights=_fingerprints(model))
-    assign(model, origin)
-    return origin
+        recorded = read(name, model.config) if name else Origin()
+        recorded = recorded if Path(name).is_dir() else replace(recorded, name=name)
+    if not recorded.weights:
+        recorded = replace(recorded, weights=_fingerprints(model))
+    assign(model, recorded)
+    return recorded
 
 
 def assign(model: PreTrainedModel, origin: Origin) -> None:
-    """The body keeps it, so that it survives a change of head."""
+    """Set the origin of `model`. The body keeps it, so that it survives a change of head."""
     model.base_model.coach_origin = origin
 
 
@@ -106,8 +215,8 @@ def _fingerprints(model: PreTrainedModel) -> dict[str, str]:
     parameters = dict(model.base_model.named_parameters())
     body = {id(parameter) for parameter in parameters.values()}
     head = [parameter for parameter in model.parameters() if id(parameter) not in body and model.can_generate()]
-    found = {"body": _fingerprint(parameters[name] for name in parameters if not name.startswith("pooler."))}
-    return found | ({"head": _fingerprint(head)} if head else {})
+    fingerprints = {"body": _fingerprint(parameters[name] for name in parameters if not name.startswith("pooler."))}
+    return fingerprints | ({"head": _fingerprint(head)} if head else {})
 
 
 def _fingerprint(parameters: Iterable[Tensor]) -> str:

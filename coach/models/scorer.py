@@ -1,57 +1,100 @@
 """What actors, critics and reward models share: a transformers model, and one pass through it over groups."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
-from transformers import Cache, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
-from coach.config.model import TuningConfig
+from coach.config.model import TuningConfig, loading_from
 from coach.data.groups import Continuation, Group
 from coach.errors import CoachError
-from coach.models import attention, families, last_layer, llama_like, norm, origin, rope, stored, tensors, tuning
-from coach.models.experts import Routing
-from coach.models.forwards import Forward, function_of
-from coach.models.head import plain
-from coach.models.layout import lay_out
-from coach.models.transfer import to_device
+from coach.models import families, forwards, fusions, loading, lora, origin, packing, quantize, stored
+from coach.models.transfer import plain_tensor, to_device
+
+
+class Routing:
+    """Passed to the forward of a mixture of experts, this records where its routers sent the tokens."""
+
+    sums: Tensor
+    """Over all layers and tokens, how often each expert was chosen, and its probability: fp32 [2, experts]."""
+
+    def record(self, logits: Sequence[Tensor], row_counts: Tensor, top_k: int) -> None:
+        """`logits` are each layer's [positions, experts], and a position counts as often as `row_counts` says."""
+
+        def sums(layer: Tensor) -> Tensor:
+            probabilities = plain_tensor(layer).flatten(0, -2).float().softmax(dim=1)
+            choices = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k, dim=1).indices, 1)
+            return (torch.stack([choices, probabilities]) * row_counts[:, None]).sum(dim=1)
+
+        self.sums = torch.stack([sums(layer) for layer in logits]).sum(dim=0)
 
 
 class Scorer(nn.Module):
     """A model whose forward takes groups. Dropout is off, whatever `train()` says."""
 
+    kind: ClassVar[str]
+    """The model's role, as checkpoints name it: "actor", "critic" or "reward"."""
     per_token: ClassVar[bool] = True
     """Whether there is an output for each weighted token, or one for each continuation."""
 
-    def __init__(self, model: PreTrainedModel, settings: TuningConfig, checkpoint: bool) -> None:
+    def __init__(self, model: PreTrainedModel, checkpoint: bool, **tuning: Any) -> None:
         super().__init__()
+        settings = TuningConfig(**tuning)
         if not isinstance(model, PreTrainedModel):
             raise CoachError(f"{type(self).__name__} takes a transformers model, not {type(model).__name__}")
-        if method := tensors.quantization_of(model.config).get("quant_method"):
-            raise tensors.quantized(f"this {type(model).__name__}", method)
-        origin.of(model)  # while its weights are as they came
+        if method := quantize.quantization_of(model.config).get("quant_method"):
+            raise quantize.quantized_error(f"this {type(model).__name__}", method)
+        origin.of(model)  # fingerprint it before any weight changes
         self.model = model.eval()
         if self.per_token:
             families.make_causal(model)
         families.fuse_activations(model)
-        norm.fuse_norms(model)
-        rope.separate_rows(model)
+        fusions.fuse_norms(model)
+        forwards.scale_rope_per_row(model)
         if self.packs:
-            llama_like.fuse_blocks(model)
-            last_layer.enable(model)
-            model.set_attn_implementation(attention.IMPLEMENTATION)
+            fusions.fuse_blocks(model)
+            forwards.trim_last_layer(model)
+            model.set_attn_implementation(packing.IMPLEMENTATION)
         elif families.needs_eager_attention(model.config):
             model.set_attn_implementation("eager")
-        self.router_aux_loss_coef = tuning.router_coefficient(model, settings)
-        tuning.apply(model, settings)
+        self.router_aux_loss_coef = families.router_coefficient(model, settings.router_aux_loss_coef)
+        lora.apply_tuning(model, settings)
         stored.to_fp32(model)  # the strategy sets the precision
         if checkpoint:
-            _checkpoint_layers(model)
+            forwards.checkpoint_layers(model)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | Path,
+        from_scratch: bool = False,
+        *,
+        revision: str | None = None,
+        base: str | Path | None = None,
+        trust_remote_code: bool = False,
+        **options: Any,
+    ) -> Self:
+        """Load a hub model, a transformers folder, or a LoRA adapter with its base, to go on training it.
+
+        A critic or reward model keeps the scalar head that it was saved with, or else gets a new one. With
+        `from_scratch` only the config is read, and the weights are random. `base` names an adapter's moved base.
+        """
+        with loading_from(name, revision=revision, base=base, trust_remote_code=trust_remote_code):
+            return cls(*cls._load_parts(name, from_scratch, bool(options.get("quantize"))), **options)
+
+    @classmethod
+    def _load_parts(cls, name: str | Path, from_scratch: bool, quantized: bool) -> tuple[Any, ...]:
+        """The constructor's first arguments. A model that will be quantised is never in fp32 as a whole."""
+        with stored.keeping() if quantized else nullcontext():
+            if cls.kind == "actor":
+                return (loading.load_language_model(name, from_scratch),)
+            return loading.load_body_and_head(name, from_scratch)
 
     @property
     def packs(self) -> bool:
@@ -73,7 +116,7 @@ class Scorer(nn.Module):
         """Where the model's inputs belong."""
         return next(self.parameters()).device
 
-    def run(self, **inputs: Any) -> Any:
+    def run(self, **inputs: Any) -> ModelOutput:
         """transformers' output for `inputs`: the states come first, and it has the cache if one was asked for."""
         return self.model.base_model(**inputs)
 
@@ -88,22 +131,22 @@ class Scorer(nn.Module):
         """
         if self.model.training:
             self.model.eval()
-        layout = lay_out(self.model, groups, self.device, feed_last=routing is not None or not self.per_token)
-        picked = layout.predicting if self.per_token else layout.last
-        inputs = layout.inputs | last_layer.wanted_inputs(self.model, picked, self.device)
+        layout = packing.lay_out(self.model, groups, self.device, feed_last=routing is not None or not self.per_token)
+        positions = layout.predicting if self.per_token else layout.last
+        inputs = layout.inputs | forwards.last_layer_inputs(self.model, positions, self.device)
         output = self.run(**inputs, **{} if routing is None else {"output_router_logits": True})
-        states = plain(output[0]).flatten(0, 1)
+        states = plain_tensor(output[0]).flatten(0, 1)
         if routing is not None:
-            chosen = self.model.config.get_text_config().num_experts_per_tok
-            routing.record(output.router_logits, to_device(layout.row_counts, states.device), chosen)
-        return states.index_select(0, to_device(picked, states.device, torch.long))
+            top_k = self.model.config.get_text_config().num_experts_per_tok
+            routing.record(output.router_logits, to_device(layout.row_counts, states.device), top_k)
+        return states.index_select(0, to_device(positions, states.device, torch.long))
 
     def _probe_ids(self) -> tuple[int, ...]:
         usable = [i for i in range(min(self.vocab_size, 64)) if i != getattr(self.model.config, "pad_token_id", None)]
         return tuple(usable[-1 - i % len(usable)] for i in range(8))
 
     @torch.enable_grad()
-    @stored.briefly()
+    @stored.upcast_per_operation()
     def _freeze_unused(self) -> None:
         """Freeze what text never reaches, such as a vision tower. The engines wait for a gradient for all else."""
         ids = self._probe_ids()
@@ -119,7 +162,7 @@ class Scorer(nn.Module):
                 parameter.requires_grad_(False)
 
     @torch.no_grad()
-    @stored.briefly()
+    @stored.upcast_per_operation()
     def _check_scoring_path(self) -> None:
         """Refuse a model that gives other states through `scored_states` than on one sequence at a time."""
         ids = self._probe_ids()
@@ -139,15 +182,16 @@ class Scorer(nn.Module):
                 "looks at later tokens, so coach cannot train it"
             )
 
-    def _agree(self, found: Tensor, expected: Tensor) -> bool:
+    @staticmethod
+    def _agree(actual: Tensor, expected: Tensor) -> bool:
         rounding = 2e-3  # TF32 keeps ten bits
-        if found.shape != expected.shape:
+        if actual.shape != expected.shape:
             return False
-        return bool((found.float() - expected.float()).norm() <= rounding * expected.float().norm())
+        return bool((actual.float() - expected.float()).norm() <= rounding * expected.float().norm())
 
 
-def given_weights(model: nn.Module) -> dict[str, Tensor]:
-    """The weights that say where `model` starts, a loaded adapter's included.
+def initial_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The weights that identify where `model` starts, a loaded adapter's included.
 
     A head or an adapter that trains is left out. It is often drawn at random, which differs between processors.
     """
@@ -156,8 +200,8 @@ def given_weights(model: nn.Module) -> dict[str, Tensor]:
         for name, parameter in model.named_parameters()
         if not (parameter.requires_grad and (name.startswith("value_head.") or ".lora_" in name))
     }
-    telling = (".start_A", ".start_B", ".start_rows", ".scales")  # the last are those of a quantised weight
-    return weights | {name: buffer for name, buffer in model.named_buffers() if name.endswith(telling)}
+    identifying = (".start_A", ".start_B", ".start_rows", ".scales")  # scales identify a quantised weight
+    return weights | {name: buffer for name, buffer in model.named_buffers() if name.endswith(identifying)}
 
 
 def shortest_limit(models: Iterable[Any]) -> int | None:
@@ -165,22 +209,5 @@ def shortest_limit(models: Iterable[Any]) -> int | None:
     return min(filter(None, (model.position_limit for model in models)), default=None)
 
 
-def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The repeated blocks of the transformers models in `model`."""
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
-def _checkpoint_layers(model: PreTrainedModel) -> None:
-    """transformers checkpoints only in training mode, which also turns dropout on."""
-    if not (layers := layers_of(model)):
-        raise CoachError(f"{type(model).__name__} has no layers that can be checkpointed: turn checkpointing off")
-    for layer in layers:
-        layer.forward = Forward(partial(_checkpointed, function_of(layer)), layer)
-
-
-def _checkpointed(forward: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    # Running a layer again would write to a cache twice. Only a direct call of the transformers model passes one.
-    if not torch.is_grad_enabled() or any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
-        return forward(layer, *args, **kwargs)
-    # Never reentrant: that crashes under Gemini when one weight is in two checkpointed calls.
-    return checkpoint(forward, layer, *args, use_reentrant=False, **kwargs)
+given_weights = initial_weights  # RENAMED
+layers_of = families.layers_of  # RENAMED

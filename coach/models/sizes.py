@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from coach.config.model import TuningConfig
-from coach.models import adapter, families, llama_like, loading, tuning
+from coach.models import adapter, families, fusions, loading, lora
 from coach.models.quantize import Nf4
-from coach.models.scorer import layers_of
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,11 @@ class Sizes:
     experts: int
     """The fused weights of a mixture, which loading puts together from one for each expert."""
     file_bytes: int
-    """For each weight."""
+    """The bytes of one weight in the model's files."""
     layers: int
     width: int
     logits: int
-    """For each token. 0 for a model with a scalar head."""
+    """The logits of one token. 0 for a model with a scalar head."""
     kept: int
     """What backward keeps for each token, over all layers."""
     score_heads: int
@@ -52,24 +51,24 @@ class Sizes:
 
 
 def sizes_of(name: str | Path, settings: TuningConfig, *, actor: bool) -> Sizes:
-    """Those of an actor, or of a critic or reward model, from `name`. Settings that do not fit it are refused."""
+    """The sizes of an actor, or of a critic or reward model, from `name`. Settings that do not fit it are refused."""
     config, loaded = loading.load_config(name), adapter.is_adapter(name)
     text, file_bytes = config.get_text_config(), getattr(config.dtype, "itemsize", 4)
     with torch.device("meta"):
-        model = loading.from_config((families.language_model_class if actor else families.body_class)(config), config)
-    model = model if actor else model.base_model
-    layers = layers_of(families.text_body(model))
+        model = loading.from_config(config, language_model=actor)
+    layers = families.layers_of(families.text_body(model))
     per_layer = [_count(layer.parameters()) for layer in layers]
     fused = model._supports_sdpa and not families.needs_eager_attention(config)
     # Backward keeps about the inputs and outputs of the linear layers, and more where blocks are not fused.
-    kept_share = 0.9 if families.packs(config) and llama_like.has_blocks(model) else 1.25
+    kept_share = 0.9 if families.packs(config) and fusions.has_llama_blocks(model) else 1.25
     shape = {
         "largest": max(parameter.numel() for parameter in model.parameters()),
         "layer": max(per_layer, default=0),
-        "rest": _count(model.parameters()) - _count(p for layer in layers_of(model) for p in layer.parameters()),
+        "rest": _count(model.parameters())
+        - _count(p for layer in families.layers_of(model) for p in layer.parameters()),
         "experts": _count(getattr(*place) for place in families.expert_weights(model).values()),
         "layers": len(layers) or 1,
-        "kept": round(kept_share * sum(_products(layer, text) for layer in layers or [model.base_model])),
+        "kept": round(kept_share * sum(_linear_activations(layer, text) for layer in layers or [model.base_model])),
         "score_heads": 0 if fused else getattr(text, "num_attention_heads", 0),
     }
     _tune(model, TuningConfig(quantize=settings.quantize) if loaded else settings, frozen=loaded)
@@ -83,15 +82,15 @@ def sizes_of(name: str | Path, settings: TuningConfig, *, actor: bool) -> Sizes:
         file_bytes=file_bytes,
         width=families.hidden_width(config),
         logits=text.vocab_size if actor else 0,
-        cache=_cache(text, len(layers)),
+        cache=_cache_per_token(text, len(layers)),
         **shape,
     )
 
 
 def _tune(model: PreTrainedModel, settings: TuningConfig, frozen: bool) -> None:
-    """As a `Scorer` does, which also finds that text never reaches a vision tower."""
-    tuning.router_coefficient(model, settings)
-    tuning.apply(model, settings)
+    """Add adapters and freeze weights as a `Scorer` does, including a vision tower, which text never reaches."""
+    families.router_coefficient(model, settings.router_aux_loss_coef)  # it refuses a setting without effect
+    lora.apply_tuning(model, settings)
     towers = set(model.base_model.parameters()).difference(families.text_body(model).parameters())
     for parameter in model.parameters() if frozen else towers:
         parameter.requires_grad_(False)
@@ -101,14 +100,14 @@ def _count(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() for tensor in tensors)
 
 
-def _products(layer: nn.Module, text: object) -> int:
+def _linear_activations(layer: nn.Module, text: PreTrainedConfig) -> int:
     linear: list[Any] = [module for module in layer.modules() if families.is_linear(module)]
     dense = sum(sum(module.weight.shape) for module in linear)
     experts = sum(sum(getattr(*place).shape[1:]) for place in families.expert_weights(layer).values())
     return dense + experts * (getattr(text, "num_experts_per_tok", None) or 1)
 
 
-def _cache(text: object, layers: int) -> int:
+def _cache_per_token(text: PreTrainedConfig, layers: int) -> int:
     """A recurrent layer's state does not grow with the tokens."""
     heads = getattr(text, "num_attention_heads", 0)
     if kinds := getattr(text, "layer_types", None):

@@ -1,10 +1,10 @@
-"""Weights that stay in their files, in the files' own types, until something needs them in fp32.
+"""Weights that stay memory-mapped in their files, in the files' dtypes, until something needs them in fp32.
 
 `Strategy.prepare` reads only its rank's part of them, so no rank ever holds the whole model in fp32.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
@@ -15,15 +15,24 @@ from torch.utils._pytree import tree_map_only
 from transformers import core_model_loading
 
 _keeping = ContextVar("keeping", default=False)
-_briefly = ContextVar("briefly", default=False)
+_per_operation = ContextVar("per_operation", default=False)
 
-_HALVES = (torch.bfloat16, torch.float16)
-_DESCRIBING = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "requires_grad_", "__len__"}
-_ATTRIBUTES = {"shape", "ndim", "device", "is_cuda", "is_meta", "is_leaf", "requires_grad", "grad", "grad_fn"}
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
+_METADATA_METHODS = {
+    "size",
+    "dim",
+    "numel",
+    "stride",
+    "is_contiguous",
+    "is_floating_point",
+    "requires_grad_",
+    "__len__",
+}
+_METADATA_ATTRIBUTES = {"shape", "ndim", "device", "is_cuda", "is_meta", "is_leaf", "requires_grad", "grad", "grad_fn"}
 
 
 class Stored(nn.Parameter):
-    """An fp32 parameter to all who look. The first use of its values turns it into an ordinary one."""
+    """A parameter that reports fp32 as its dtype. The first use of its values upcasts it to an ordinary one."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -32,11 +41,15 @@ class Stored(nn.Parameter):
         with torch._C.DisableTorchFunctionSubclass():
             if attribute == "dtype":
                 return torch.float32
-            if name in _DESCRIBING or attribute in _ATTRIBUTES:
+            if name in _METADATA_METHODS or attribute in _METADATA_ATTRIBUTES:
                 return func(*args, **kwargs)
-            if _briefly.get() and name in ("embedding", "__getitem__", "clone"):  # cheaper to widen afterwards
+            if _per_operation.get() and name in (
+                "embedding",
+                "__getitem__",
+                "clone",
+            ):  # it is cheaper to upcast the result
                 return func(*args, **kwargs).float()
-            args, kwargs = tree_map_only(cls, Tensor.float if _briefly.get() else _widen, (args, kwargs))
+            args, kwargs = tree_map_only(cls, Tensor.float if _per_operation.get() else _upcast, (args, kwargs))
             return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -44,31 +57,33 @@ class Stored(nn.Parameter):
         return memo.setdefault(id(self), Stored(data_of(self), self.requires_grad))
 
 
-def keeping() -> Any:
+def keeping() -> AbstractContextManager[None]:
     """Models that are loaded in here get `Stored` parameters."""
     return _switched_on(_keeping)
 
 
-def briefly() -> Any:
+def upcast_per_operation() -> AbstractContextManager[None]:
     """In here each operation reads an fp32 copy of a `Stored` parameter, and leaves the parameter as it is."""
-    return _switched_on(_briefly)
+    return _switched_on(_per_operation)
 
 
 @contextmanager
-def reading() -> Iterator[None]:
-    """Around transformers' loading. Its own dtype="auto" would round a file of mixed types to one of them."""
-    materialize = core_model_loading._materialize_copy
+def in_file_dtypes() -> Iterator[None]:
+    """Under `keeping`, transformers loads each tensor in its file's dtype. dtype="auto" would round all to one."""
+    original = core_model_loading._materialize_copy
 
     def as_stored(tensor: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
-        found = materialize(tensor, device, None)
-        return found if dtype is None or (dtype == torch.float32 and found.dtype in _HALVES) else found.to(dtype)
+        loaded = original(tensor, device, None)
+        return (
+            loaded if dtype is None or (dtype == torch.float32 and loaded.dtype in _HALF_DTYPES) else loaded.to(dtype)
+        )
 
-    with mock.patch.object(core_model_loading, "_materialize_copy", as_stored if _keeping.get() else materialize):
+    with mock.patch.object(core_model_loading, "_materialize_copy", as_stored if _keeping.get() else original):
         yield
 
 
 def mark(model: nn.Module) -> None:
-    """Make the parameters of a model that was loaded under `reading` look like fp32 ones."""
+    """Make the parameters of a model that was loaded under `in_file_dtypes` look like fp32 ones."""
     for parameter in model.parameters() if _keeping.get() else ():
         if type(parameter) is nn.Parameter and parameter.is_floating_point():
             parameter.__class__ = Stored
@@ -94,7 +109,7 @@ def unmark(model: nn.Module) -> None:
             parameter.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
-def _widen(parameter: Tensor) -> Tensor:
+def _upcast(parameter: Tensor) -> Tensor:
     parameter.__class__ = nn.Parameter
     parameter.data = parameter.data.to(torch.float32, copy=True)
     return parameter

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from coach import CoachError
 from coach.data import Encoder
-from coach.models import Actor, RewardModel, load_tokenizer, reward_tokenizer
+from coach.models import Actor, RewardModel, load_tokenizer, tokenizer_files
 from coach.rewards import load_reward
 from coach.strategies import NaiveStrategy, exporting
 from tests.cli.test_offline import coach, jsonl, refused
@@ -198,7 +198,7 @@ WITH_PARTS = ("idefics", "llava", "smolvlm")
 )
 def test_a_reward_models_template_ends_where_its_score_is_read(name):
     encoder = Encoder(published(name))
-    exported = reward_tokenizer.exported(encoder.export_tokenizer())
+    exported = tokenizer_files.for_reward_export(encoder.export_tokenizer())
     cases = [(PROMPT, REPLIES[0]), ([*PROMPT, *REPLIES[1], *PROMPT], REPLIES[0])]
     for prompt, reply in cases + [(PROMPT, [calls("Hull")])] * (name in ("qwen3", "glm4moe", "gptoss")):
         group = encoder.group(prompt, [reply])
@@ -206,7 +206,7 @@ def test_a_reward_models_template_ends_where_its_score_is_read(name):
         assert tuple(ids) == group.prefix + group.continuations[-1].ids and ids[-1] != exported.pad_token_id
         opened = exported.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
         assert tuple(opened) == encoder.prompt(prompt)
-    reward_tokenizer.restore(exported)
+    tokenizer_files.undo_reward_export(exported)
     assert Encoder(exported).group(prompt, [reply]) == group
 
 

@@ -9,7 +9,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from coach import CoachError
 from coach.data.groups import Continuation, Group
 from coach.models import Actor, Critic, RewardModel, RoBERTaActor, RoBERTaCritic, RoBERTaRM, families, head
-from coach.models.scorer import layers_of
 from tests.models.reference import distance, gradients, plain_log_probs, plain_scores, plain_values, some_groups
 from tests.tiny import EOS, FAMILIES, VOCAB, tiny_config, tiny_model
 
@@ -80,7 +79,7 @@ def test_a_shared_prefix_is_computed_once_and_nothing_is_padded():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_checkpointing_runs_each_layer_again_and_survives_a_copy(family):
     actor, calls = deepcopy(Actor(tiny_model(family), checkpoint=True)).eval(), []
-    layer = layers_of(actor)[0]
+    layer = families.layers_of(actor)[0]
     next(module for module in layer.modules() if hasattr(module, "weight")).register_forward_pre_hook(
         lambda *_: calls.append(1)
     )

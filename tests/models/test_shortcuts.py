@@ -10,13 +10,13 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from coach.models import Actor, RewardModel, families, head, last_layer, llama_like, products
-from coach.models.norm import RMSNorm
+from coach.models import Actor, RewardModel, families, forwards, fusions, head
+from coach.models.fusions import RMSNorm
 from tests.models.reference import distance, gradients, plain_log_probs, some_groups
 from tests.sampling.test_sampler import generate, requests, sample
 from tests.tiny import tiny_model
 
-on_x86 = pytest.mark.skipif(not products._X86, reason="needs MKL and oneDNN")
+on_x86 = pytest.mark.skipif(not fusions._X86, reason="needs MKL and oneDNN")
 
 
 def seen_by_the_last_mlp(scorer):
@@ -50,7 +50,7 @@ def test_a_reward_model_and_a_sampler_want_one_state_a_row():
 def test_the_last_layer_has_one_graph_whatever_is_wanted():
     """Gemini hung when one rank wanted all states, and so ran a checkpointed layer again at another point."""
     model, cpu = tiny_model("llama"), torch.device("cpu")
-    found = [last_layer.wanted_inputs(model, places, cpu)["coach_wanted"].tolist() for places in ([], [0], [2, 0, 2])]
+    found = [forwards.last_layer_inputs(model, places, cpu)["coach_wanted"].tolist() for places in ([], [0], [2, 0, 2])]
     assert found == [[0], [0], [0, 2]]
 
 
@@ -76,8 +76,8 @@ def test_fused_blocks_give_transformers_gradient(family):
     plain = tiny_model(family, sliding_window=None, rope_parameters=yarn, mlp_only_layers=[0, 1])
     actor, expected = Actor(deepcopy(plain)), plain_log_probs(plain, some_groups())
     with (
-        mock.patch.object(llama_like, "_rotated", wraps=llama_like._rotated) as rotated,
-        mock.patch.object(llama_like, "_gated", wraps=llama_like._gated) as gated,
+        mock.patch.object(fusions, "_rotated", wraps=fusions._rotated) as rotated,
+        mock.patch.object(fusions, "_gated", wraps=fusions._gated) as gated,
     ):
         (found := actor(some_groups())).sum().backward()
     expected.sum().backward()
@@ -134,16 +134,16 @@ def test_a_product_with_the_weight_first_is_torchs(rows, outputs):
     given = torch.randn(1, rows, 256) / 16, torch.randn(outputs, 256), torch.randn(outputs)
     expected = torch.nn.functional.linear(*given)
     with mock.patch("torch.nn.functional.linear", side_effect=AssertionError):
-        torch.testing.assert_close(products.linear(*given), expected)
+        torch.testing.assert_close(fusions.linear(*given), expected)
 
 
 @on_x86
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_decoding_puts_every_weight_first(lora_rank, monkeypatch):
-    monkeypatch.setattr(products, "SMALL_WEIGHT", 0)
+    monkeypatch.setattr(fusions, "SMALL_WEIGHT", 0)
     plain, wanted = tiny_model("llama", eos_token_id=None, initializer_range=0.3), requests()
     actor = Actor(deepcopy(plain), lora_rank=lora_rank)
-    with mock.patch.object(products, "_weight_first", wraps=products._weight_first) as product:
+    with mock.patch.object(fusions, "_weight_first", wraps=fusions._weight_first) as product:
         found = sample(actor, wanted, do_sample=False)
     assert [response.ids for response in found] == [generate(plain, request.prompt) for request in wanted]
     assert product.call_count >= 11 * (2 * 7 + 1)

@@ -59,7 +59,7 @@ def hub(tmp_path, monkeypatch):
 
 def test_a_revision_is_followed_and_pinned(hub, tmp_path):
     expected = plain_log_probs(tiny_model("llama", seed=1), GROUPS)
-    for actor in (Actor.from_pretrained("org/model@v1"), LlamaActor("org/model", revision="v1")):
+    for actor in (Actor.from_pretrained("org/model", revision="v1"), LlamaActor("org/model@v1")):
         torch.testing.assert_close(actor(GROUPS), expected)
     assert [load_tokenizer("org/model", revision=one).model_max_length for one in (None, "v1")] == [100, 101]
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from coach import CoachError
-from coach.models import Actor, Critic, token_rows
+from coach.models import Actor, Critic, lora_layers
 from coach.strategies import NaiveStrategy
 from tests.cli.test_offline import coach, jsonl
 from tests.models.reference import plain_log_probs, some_groups
@@ -53,9 +53,9 @@ def test_replies_end_in_every_export(tmp_path, tied):
 def test_the_rows_are_part_of_the_adapter_and_not_of_the_reference(tmp_path, family, tied):
     unlearned_base(base := tmp_path / "base", tied, family=family)
     actor, plain = trained(Actor.from_pretrained(base, lora_rank=2)), AutoModelForCausalLM.from_pretrained(base)
-    assert actor.holds_reference and [len(rows.tokens) for rows in token_rows.layers(actor).values()] == [129] * (
-        2 - tied
-    )
+    assert actor.holds_reference and [len(rows.tokens) for rows in lora_layers.token_rows_of(actor).values()] == [
+        129
+    ] * (2 - tied)
     torch.testing.assert_close(actor(GROUPS, reference=True), plain_log_probs(plain, GROUPS))
     NaiveStrategy().save_adapter(actor, tmp_path / "adapter")
     NaiveStrategy().save_model(actor, tmp_path / "model")
@@ -64,7 +64,7 @@ def test_the_rows_are_part_of_the_adapter_and_not_of_the_reference(tmp_path, fam
     theirs.append(AutoModelForCausalLM.from_pretrained(tmp_path / "model"))
     for found in (again(GROUPS), trained(again)(GROUPS, reference=True), *(plain_log_probs(m, GROUPS) for m in theirs)):
         torch.testing.assert_close(found, actor(GROUPS), atol=1e-5, rtol=0)
-    assert len(token_rows.layers(Critic.from_pretrained(tmp_path / "adapter"))) == 1
+    assert len(lora_layers.token_rows_of(Critic.from_pretrained(tmp_path / "adapter"))) == 1
 
 
 def test_nothing_more_trains_where_it_need_not(tmp_path, gpt2_folder):
@@ -72,7 +72,7 @@ def test_nothing_more_trains_where_it_need_not(tmp_path, gpt2_folder):
     idle = [{"lora_train_tokens": []}, {"lora_train_modules": ["lm_head"]}, {"stop_ids": ()}]
     for name, options in [(gpt2_folder, {}), *((tmp_path / "base", options) for options in idle)]:
         actor = Actor.from_pretrained(name, lora_rank=2, **options)
-        assert not token_rows.layers(actor)
+        assert not lora_layers.token_rows_of(actor)
     NaiveStrategy().save_adapter(actor, tmp_path / "adapter")
     assert "trainable_token_indices" not in json.loads((tmp_path / "adapter/adapter_config.json").read_text())
 

@@ -1,0 +1,215 @@
+"""Hand-written faster forms of Llama's blocks, RMS norms and linear layers. They change results by rounding only."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from transformers import PreTrainedModel
+
+from coach.models.forwards import Forward
+from coach.models.packing import Attend
+from coach.models.transfer import materialize, plain_tensor
+
+_LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
+
+
+def fuse_blocks(model: PreTrainedModel) -> None:
+    """Replace the forwards of Llama-like attention and MLP blocks. `Scorer` checks the attention's results."""
+    for module in model.modules():
+        if _is_known(module, "Attention"):
+            module.forward = Forward(_attention, module)
+        elif _is_known(module, "MLP") and model.config.hidden_act == "silu":
+            module.forward = Forward(_feed_forward, module)
+
+
+def has_llama_blocks(model: PreTrainedModel) -> bool:
+    """Whether `fuse_blocks` finds any."""
+    return any(_is_known(module, "MLP") for module in model.modules())
+
+
+def _is_known(module: nn.Module, part: str) -> bool:
+    kind = type(module)
+    return kind.__module__.startswith("transformers.models.") and kind.__name__.removesuffix(part) in _LLAMA_LIKE
+
+
+def _attention(block: Any, *args: Any, coach_attend: Attend | None = None, **kwargs: Any) -> Any:
+    if coach_attend is None:  # the transformers model was called directly
+        return type(block).forward(block, *args, **kwargs)
+    x, (cos, sin) = kwargs["hidden_states"], kwargs["position_embeddings"]
+    heads = (*x.shape[:2], -1, block.head_dim)
+    q, k, v = block.q_proj(x).view(heads), block.k_proj(x).view(heads), block.v_proj(x).view(heads)
+    if "q_norm" in block._modules:
+        q, k = block.q_norm(q), block.k_norm(k)
+    rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
+    q, k = (rotate(plain_tensor(part).transpose(1, 2), plain_tensor(cos), plain_tensor(sin)) for part in (q, k))
+    output = coach_attend(block.layer_idx, q, k, v.transpose(1, 2), block.scaling)
+    return block.o_proj(output.transpose(1, 2).flatten(2)), None
+
+
+def _feed_forward(block: Any, x: Tensor) -> Tensor:
+    gate, up = plain_tensor(block.gate_proj(x)), plain_tensor(block.up_proj(x))
+    return block.down_proj(_Gate.apply(gate, up) if torch.is_grad_enabled() else _gated(gate, up))
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
+    """Rotary positions. `x` is [1, heads, tokens, head size], and the others are [1, tokens, head size]."""
+    result, sin = x * cos, sin[..., : x.shape[-1] // 2]
+    (first, second), (new_first, new_second) = x.chunk(2, dim=-1), result.chunk(2, dim=-1)
+    new_first.addcmul_(second, sin, value=-direction)
+    new_second.addcmul_(first, sin, value=direction)
+    return result
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return nn.functional.silu(gate).mul_(up)
+
+
+class _Rotation(torch.autograd.Function):
+    """The gradient of a rotation is the rotation back."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(x, cos, sin)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _rotated(plain_tensor(gradient), cos, sin, -1), None, None
+
+
+class _Gate(torch.autograd.Function):
+    """SwiGLU that does not keep the gate's activation, which is a sixth of what a layer keeps."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return _gated(gate, up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        (gate, up), gradient = ctx.saved_tensors, plain_tensor(gradient)
+        gate_gradient = gradient * up
+        return torch.ops.aten.silu_backward.grad_input(gate_gradient, gate, grad_input=gate_gradient), _gated(
+            gate, gradient
+        )
+
+
+# These are `weight * x / rms(x)`. Gemma's, for one, is not.
+_LLAMA_NORMS = {f"{family}RMSNorm" for family in _LLAMA_LIKE}
+
+
+class RMSNorm(nn.Module):
+    """Replaces a family's RMS norm and shares its weight. Backward keeps only the input."""
+
+    def __init__(self, weight: nn.Parameter, variance_epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon = weight, variance_epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda:
+            return nn.functional.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon)
+        if torch.is_grad_enabled():
+            return _CpuRMSNorm.apply(plain_tensor(x), materialize(self.weight), self.variance_epsilon)
+        return _normalised(plain_tensor(x), materialize(self.weight), self.variance_epsilon)[0]
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """Replace the norms that are known to compute what Llama's does."""
+    modules: list[tuple[str, Any]] = list(model.named_modules())
+    for name, module in modules:
+        if type(module).__name__ in _LLAMA_NORMS:
+            model.set_submodule(name, RMSNorm(module.weight, module.variance_epsilon))
+
+
+def _normalised(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The result, and the reciprocal of each row's RMS."""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = torch.full_like(length, epsilon).addcmul_(length, length, value=1 / len(weight)).rsqrt_()
+    return (x * scale).to(x.dtype).mul_(weight), scale
+
+
+class _CpuRMSNorm(torch.autograd.Function):
+    """torch has no kernel for this on a CPU, but its backward is nearly that of a layer norm whose mean is 0."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        result, scale = _normalised(x, weight, epsilon)
+        ctx.save_for_backward(x, weight, scale)
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, scale = ctx.saved_tensors
+        weight_fp32, gradient, needs_gradient = (
+            weight.float(),
+            plain_tensor(gradient).float(),
+            [True, ctx.needs_input_grad[1], False],
+        )
+        x_gradient, weight_gradient, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, x.float(), weight.shape, torch.zeros_like(scale), scale, weight_fp32, None, needs_gradient
+        )
+        # A layer norm's gradient has its mean taken off, since the norm ignores a shift. This one does not.
+        return (
+            x_gradient.add_((gradient @ weight_fp32)[..., None] * scale, alpha=1 / len(weight)),
+            weight_gradient,
+            None,
+        )
+
+
+FEW_ROWS = range(5, 33)
+SMALL_WEIGHT, LARGE_WEIGHT = 2**16, 2**21
+"""Below the first nothing is gained. From the second on, oneDNN's faster kernel pays for its slower call."""
+
+_X86 = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch's `linear` up to rounding, and faster for a few rows on a large weight, which is most of decoding on a CPU.
+
+    BLAS first copies its right operand into a layout of its own. For a few rows that takes as long as the product, so
+    the weight goes on the left, where it is read in place.
+    """
+    count = x.numel() // x.shape[-1]
+    if torch.is_grad_enabled() or type(x) is not Tensor or count not in FEW_ROWS or not _suits(weight):
+        return nn.functional.linear(x, weight, bias)
+    result = _weight_first(x.reshape(count, -1), weight).T.contiguous().view(*x.shape[:-1], -1)
+    return result if bias is None else result.add_(bias)
+
+
+@contextmanager
+def few_row_products(model: nn.Module) -> Iterator[None]:
+    """Within this, the plain linear layers of `model` multiply through `linear`."""
+    ordinary = (layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer))
+    layers: list[Any] = [layer for layer in ordinary if _suits(layer.weight)]
+    for layer in layers:
+        layer.forward = Forward(lambda module, x: linear(x, module.weight, module.bias), layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _suits(weight: Tensor) -> bool:
+    ordinary = type(weight) in (Tensor, nn.Parameter)
+    return _X86 and ordinary and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALL_WEIGHT
+
+
+def _weight_first(rows: Tensor, weight: Tensor) -> Tensor:
+    """[outputs, rows]."""
+    if weight.numel() >= LARGE_WEIGHT:  # torch's public calls leave fp32 to MKL
+        return torch.ops.mkldnn._linear_pointwise.default(weight, rows, None, "none", [], "")
+    # MKL's kernel takes sixteen rows at once, and what is left over four at a time, each as slowly.
+    if len(rows) % 16 > 4:
+        return torch.mm(weight, nn.functional.pad(rows, (0, 0, 0, -len(rows) % 16)).T)[:, : len(rows)]
+    return torch.mm(weight, rows.T)
+
+
+in_layers = few_row_products  # RENAMED
