@@ -180,7 +180,9 @@ class TokenRows(nn.Module):
         return self.start_rows if self.as_reference else materialize(self.lora_rows, copy)
 
 
-def add_token_rows(model: PreTrainedModel, ids: Sequence[int], layers: Collection[nn.Module] = ()) -> None:
+def add_token_rows(
+    model: PreTrainedModel, ids: Sequence[int], layers: Collection[nn.Embedding | nn.Linear] = ()
+) -> None:
     """Train the rows `ids` of `layers`, by default of the embedding and the output layer unless they train in full."""
     embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
     if unknown := [token for token in ids if not 0 <= token < len(embedding.weight)]:

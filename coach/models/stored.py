@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 from unittest import mock
@@ -57,14 +57,16 @@ class Stored(nn.Parameter):
         return memo.setdefault(id(self), Stored(data_of(self), self.requires_grad))
 
 
-def keeping() -> AbstractContextManager[None]:
+@contextmanager
+def keeping() -> Iterator[None]:
     """Models that are loaded in here get `Stored` parameters."""
-    return _switched_on(_keeping)
+    yield from _switched_on(_keeping)
 
 
-def upcast_per_operation() -> AbstractContextManager[None]:
+@contextmanager
+def upcast_per_operation() -> Iterator[None]:
     """In here each operation reads an fp32 copy of a `Stored` parameter, and leaves the parameter as it is."""
-    return _switched_on(_per_operation)
+    yield from _switched_on(_per_operation)
 
 
 @contextmanager
@@ -115,7 +117,6 @@ def _upcast(parameter: Tensor) -> Tensor:
     return parameter
 
 
-@contextmanager
 def _switched_on(switch: ContextVar[bool]) -> Iterator[None]:
     token = switch.set(True)
     try:
