@@ -4,8 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from coach.config.rollouts import EpisodeConfig
-from coach.environments.base import Environment, Step
-from coach.environments.loading import load_environment
+from coach.environments.base import Environment, Step, load_environment
 
 if TYPE_CHECKING:
     from coach.environments.evaluation import evaluate_episodes
@@ -41,7 +40,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    """An environment's own processes import this package, and should not wait for torch."""
+    """Import these lazily: the processes that an environment starts import this package, and do not need torch."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -10,16 +10,15 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from coach.config.rollouts import EpisodeConfig
 from coach.data.messages import brief, to_messages, to_tools
-from coach.environments.base import Environment, EnvironmentFactory, Message, Step
-from coach.environments.loading import built
+from coach.environments.base import Environment, EnvironmentFactory, Message, Step, build_environment
 from coach.environments.records import Start
 from coach.errors import CoachError
 from coach.plugins import cause_of, redacted
-from coach.rewards.waiting import Late, Running, Stall, Threads
+from coach.rewards.timeouts import AsyncCall, DaemonExecutor, StallGuard, TimeLimitExceeded
 from coach.watchdog import Wait, duration
 
 log = logging.getLogger(__name__)
@@ -53,11 +52,11 @@ class State:
 
 @dataclass(frozen=True)
 class Call(Generic[T]):
-    """Work on the environment of `state`. `outcome` is its thread's, which may come long after `running` is over."""
+    """A call on the environment of `state`. `running` has the time limit, and `outcome` may come long after it."""
 
     what: str
     state: State
-    running: Running[None]
+    running: AsyncCall[None]
     outcome: futures.Future[T]
 
 
@@ -66,20 +65,22 @@ class EnvironmentPool:
 
     def __init__(self, make_env: EnvironmentFactory, config: EpisodeConfig) -> None:
         self._make_env, self._config = make_env, config
-        self._stall = Stall(config.stall_seconds(config.env_timeout))
-        self._threads, self._slots = Threads(), asyncio.Semaphore(config.env_threads)
-        self._closers, self._closing = Threads(), set[futures.Future[None]]()
+        self._guard = StallGuard(config.stall_seconds(config.env_timeout))
+        self._threads, self._slots = DaemonExecutor(), asyncio.Semaphore(config.env_threads)
+        self._closers, self._closing = DaemonExecutor(), set[futures.Future[None]]()
         self._idle: list[Environment] = []
-        self.copies, self.scores = (callable(getattr(self.spare(), name, None)) for name in ("copy", "score"))
+        self.can_copy = callable(getattr(self.idle_env(), "copy", None))
+        self.can_score = callable(getattr(self.idle_env(), "score", None))
+        self.copies, self.scores = self.can_copy, self.can_score  # RENAMED
 
-    def watched(self, method: str, work: Callable[[], T]) -> T:
+    def run_guarded(self, method: str, work: Callable[[], T]) -> T:
         """The result of `work`, which calls an environment's `method` in this thread, under `stall_timeout`."""
-        return self._stall.call(f"the environment's {method}", work)
+        return self._guard.call(f"the environment's {method}", work)
 
-    def spare(self) -> Environment:
-        """An environment that no episode has."""
+    def idle_env(self) -> Environment:
+        """An environment that no episode is using."""
         if not self._idle:
-            self._idle.append(self.watched("constructor", partial(built, self._make_env)))
+            self._idle.append(self.run_guarded("constructor", partial(build_environment, self._make_env)))
         return self._idle[-1]
 
     def restore(self, chain: Sequence[Start]) -> Call[list[State]]:
@@ -88,23 +89,25 @@ class EnvironmentPool:
         calls = len(chain) + len(chain[-1].replay)
         return self._start("reset or replay", state, partial(self._restore, state, chain), calls)
 
-    def restored(self, call: Call[list[State]], count: int) -> list[State]:
+    def wait_for_restore(self, call: Call[list[State]], count: int) -> list[State]:
         """The states of a chain of `count` starts."""
-        if self._finishes(call):
+        if self._finishes_in_time(call):
             return call.outcome.result()
-        return [State(error=self._too_slow(call.what)) for _ in range(count)]
+        return [State(error=self._timeout_message(call.what)) for _ in range(count)]
 
     def step(self, state: State, message: Message) -> Call[Step]:
         """Act on `message`."""
-        return self._start("step", state, partial(_step, state.env, message))
+        return self._start("step", state, partial(_step, cast(Environment, state.env), message))
 
-    def stepped(self, call: Call[Step], state: State) -> Step | None:
+    def wait_for_step(self, call: Call[Step], state: State) -> Step | None:
         """What a step gave, or None if it failed."""
-        if not self._finishes(call):
-            state.error = self._too_slow(call.what)
+        if not self._finishes_in_time(call):
+            state.error = self._timeout_message(call.what)
         elif error := call.outcome.exception():
-            state.error = _failure("step", error)
+            state.error = _failure_message("step", error)
         return None if state.error else call.outcome.result()
+
+    spare, watched, restored, stepped = idle_env, run_guarded, wait_for_restore, wait_for_step  # RENAMED
 
     def abandon(self, call: Call[Any]) -> None:
         """Close the environments of a call whenever it ends. It is not made if it has not begun."""
@@ -125,8 +128,8 @@ class EnvironmentPool:
 
     def close(self) -> None:
         """Close the environments, and end the threads. The episodes are played, so a `close` that hangs is left."""
-        seconds = min(self._config.env_timeout, self._stall.seconds, threading.TIMEOUT_MAX)
-        with Wait("the environment's close", self._stall.seconds):
+        seconds = min(self._config.env_timeout, self._guard.seconds, threading.TIMEOUT_MAX)
+        with Wait("the environment's close", self._guard.seconds):
             while self._idle:
                 self._discard(self._idle.pop())
             pending = self._closing.copy()
@@ -142,20 +145,19 @@ class EnvironmentPool:
         outcome = futures.Future[T]()
 
         async def in_thread() -> None:
-            ended = asyncio.wrap_future(self._threads.fulfil(outcome, work))
-            ended.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio would log it
+            ended = asyncio.wrap_future(self._threads.submit_to(outcome, work))
+            ended.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio logs the exception
             await asyncio.wait([ended])
 
         seconds = calls * self._config.env_timeout
-        return Call(
-            what, state, self._stall.start(f"the environment's {what}", in_thread, seconds, self._slots), outcome
-        )
+        running = self._guard.start(f"the environment's {what}", in_thread, seconds, self._slots)
+        return Call(what, state, running, outcome)
 
-    def _finishes(self, call: Call[Any]) -> bool:
+    def _finishes_in_time(self, call: Call[Any]) -> bool:
         """Whether `call` ends in time. Wait for calls in order: only waiting frees the slot of a late one."""
         try:
-            self._stall.result(f"the environment's {call.what}", call.running)
-        except Late:
+            self._guard.result(f"the environment's {call.what}", call.running)
+        except TimeLimitExceeded:
             self.abandon(call)
             return False
         return True
@@ -169,46 +171,46 @@ class EnvironmentPool:
 
     def _restore(self, state: State, chain: Sequence[Start]) -> list[State]:
         states: list[State] = []
-        doing = "reset"
+        method = "reset"
         try:
             env: Any = self._reset(state, chain[0])
             for start in chain:
-                doing = "step"
+                method = "step"
                 for message in start.replay[state.turns : state.max_turns]:
                     if not state.done:
                         state.messages.append(message)
                         state.turns += 1
                         state.take(_step(env, message))
-                doing, last = "copy", len(states) == len(chain) - 1
-                own = state if last else replace(state, env=None if state.done else env.copy(), is_copy=True)
-                states.append(replace(own, messages=list(state.messages)))
-        except BaseException as error:  # as in `Threads`
+                method, last = "copy", len(states) == len(chain) - 1
+                reached = state if last else replace(state, env=None if state.done else env.copy(), is_copy=True)
+                states.append(replace(reached, messages=list(state.messages)))
+        except BaseException as error:  # a user's code may also call sys.exit
             self._discard(state.env)
-            state.env, state.error = None, _failure(doing, error)
+            state.env, state.error = None, _failure_message(method, error)
         return states + [replace(state, messages=list(state.messages)) for _ in chain[len(states) :]]
 
     def _reset(self, state: State, start: Start) -> Environment:
-        env = state.env = built(self._make_env) if state.env is None else state.env
+        env = state.env = build_environment(self._make_env) if state.env is None else state.env
         state.messages = to_messages(env.reset(start.task), "what reset returned")
         if not state.messages or state.messages[-1]["role"] == "assistant":
             raise CoachError("reset must return messages that end with one for the agent to answer")
         state.tools = to_tools(getattr(env, "tools", None) or ())
         state.template_kwargs = dict(getattr(env, "row_template_kwargs", {}))  # only `tools` has rows
-        own = getattr(env, "stop_strings", None) or ()
-        if isinstance(own, str) or not all(own):
-            raise CoachError(f"stop_strings must be a list of texts that are not empty, not {brief(own)}")
-        state.stop_strings = (*self._config.stop_strings, *own)
+        stops = getattr(env, "stop_strings", None) or ()
+        if isinstance(stops, str) or not all(stops):
+            raise CoachError(f"stop_strings must be a list of texts that are not empty, not {brief(stops)}")
+        state.stop_strings = (*self._config.stop_strings, *stops)
         turns: Any = self._config.max_turns or getattr(env, "max_turns", None) or DEFAULT_TURNS
         if not isinstance(turns, Integral) or int(turns) < 1:
             raise CoachError(f"max_turns must be a whole number of at least 1, not {brief(turns)}")
         state.max_turns = int(turns)
         return env
 
-    def _too_slow(self, what: str) -> str:
+    def _timeout_message(self, what: str) -> str:
         return f"the environment's {what} took longer than env_timeout, {self._config.env_timeout:g} seconds"
 
 
-def _step(env: Any, message: Message) -> Step:
+def _step(env: Environment, message: Message) -> Step:
     step = env.step(deepcopy(message))
     if not isinstance(step, Step):
         raise CoachError(f"step must return a coach.environments.Step, not {brief(step)}")
@@ -216,17 +218,18 @@ def _step(env: Any, message: Message) -> Step:
         raise CoachError(f"a step's reward must be a finite number, not {brief(step.reward)}")
     if not isinstance(step.errors, list | tuple):
         raise CoachError(f"a step's errors must be a list of texts, not {brief(step.errors)}")
-    messages, errors = to_messages(step.messages, "a step's messages"), [redacted(str(one)) for one in step.errors]
+    messages = to_messages(step.messages, "a step's messages")
+    errors = [redacted(str(error)) for error in step.errors]
     return Step(messages, float(step.reward), step.done, step.invalid, errors)
 
 
-def _failure(doing: str, error: BaseException) -> str:
+def _failure_message(method: str, error: BaseException) -> str:
     cause = redacted(str(error)) if isinstance(error, CoachError) else cause_of(error)
-    return f"the environment's {doing} failed: {cause}"
+    return f"the environment's {method} failed: {cause}"
 
 
 def _close(env: Environment) -> None:
     try:
         env.close()
     except (Exception, SystemExit) as error:  # the episodes are played, and should not be lost to this
-        log.warning("%s", _failure("close", error))
+        log.warning("%s", _failure_message("close", error))

@@ -1,10 +1,16 @@
 """The environment `tools`: tasks from data, Python functions to call, and the outcome from rewards."""
 
-from collections.abc import Mapping, Sequence
+import errno
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from coach.config.data import DataConfig
 from coach.config.rollouts import RewardConfig
@@ -14,16 +20,115 @@ from coach.data.messages import to_messages
 from coach.data.prompt_parts import template_kwargs_of
 from coach.environments.base import EnvironmentFactory, Message, Step, Task
 from coach.environments.records import Episode
-from coach.environments.toolbox import Toolbox, Tools
 from coach.errors import CoachError
-from coach.rewards.base import Reward, Turn, Verdict
-from coach.rewards.coverage import check_rows
-from coach.rewards.loading import load_rewards, rules_for
-from coach.rewards.panel import Answers, RewardSet, decoded_turns
-from coach.rewards.replies import last_message
+from coach.plugins import cause_of, load_plugin, redacted
+from coach.rewards.answers import last_message
+from coach.rewards.base import DecodedTurn, Reward, RewardResult
+from coach.rewards.reward_set import (
+    PromptCompletions,
+    RewardSet,
+    RewardSpec,
+    check_rows,
+    decoded_turns,
+    load_rewards,
+    rules_for,
+)
+from coach.rewards.timeouts import AsyncCall
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 from coach.strategies.world import World
+
+Tool = Callable[..., Any]
+Tools = Sequence[str | Tool] | str | Tool
+
+_BAD_ARGUMENTS = (
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+    ValueError,
+)
+_OUTAGE_STATUSES = (401, 408, 429, *range(500, 600))
+"""The HTTP statuses that no other arguments would have avoided."""
+
+
+class Toolbox:
+    """One tool or several, each a function or `file.py:function`."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._functions: dict[str, Tool] = {}
+        for spec in tools if isinstance(tools, list | tuple) else [tools]:
+            function = load_plugin(spec) if isinstance(spec, str) else spec
+            if not callable(function) or not hasattr(function, "__name__"):
+                raise CoachError(f"a tool is a function or file.py:function, not {spec!r}")
+            if self._functions.setdefault(function.__name__, function) is not function:
+                raise CoachError(f"two tools are named {function.__name__}: rename one")
+        if not self._functions:
+            raise CoachError("the environment tools needs a tool: --env_args '{tools: [file.py:function]}'")
+        self.schemas = [_schema(function) for function in self._functions.values()]
+
+    def call(self, tool_calls: Sequence[dict[str, Any]]) -> Step:
+        """A result for each call. The step is invalid if one names no tool, or not the tool's parameters.
+
+        The model reads what a tool raises, unless that is a failure of the infrastructure, which ends the episode.
+        """
+        results: list[Message] = []
+        errors: list[str] = []
+        invalid = False
+        for call in tool_calls:
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            mistake = self._check_call(name, arguments)
+            invalid |= mistake is not None
+            try:
+                content = mistake or self._result(name, arguments)
+            except (Exception, SystemExit) as error:  # a tool that runs the model's code may meet exit()
+                errors.append(f"the tool {name} raised {cause_of(error, own_frames=2)}")
+                if _is_outage(error):
+                    raise CoachError(errors[-1]) from error
+                content = redacted(f"Error: {type(error).__name__}: {error}")
+            results.append({"role": "tool", "name": name, "content": content})
+        return Step(results, invalid=invalid, errors=errors)
+
+    def _check_call(self, name: str, arguments: dict[str, Any]) -> str | None:
+        if name not in self._functions:
+            return f"Error: there is no tool {name}. The tools are {', '.join(self._functions)}."
+        try:
+            inspect.signature(self._functions[name]).bind(**arguments)
+        except TypeError as error:
+            return f"Error: {name}: {error}"
+        return None
+
+    def _result(self, name: str, arguments: dict[str, Any]) -> str:
+        value = self._functions[name](**arguments)
+        if inspect.isawaitable(value):
+            value = AsyncCall(lambda: value).result()
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Whether a network, a service or the system failed. Clients wrap such errors in their own, so causes count."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        response = getattr(error, "response", None)
+        statuses = (getattr(source, name, None) for source in (error, response) for name in ("status_code", "status"))
+        if status := next((code for code in statuses if isinstance(code, int) and 400 <= code < 600), None):
+            return status in _OUTAGE_STATUSES
+        if isinstance(error, OSError):
+            return not isinstance(error, _BAD_ARGUMENTS) and error.errno not in (errno.ENAMETOOLONG, errno.EINVAL)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return False
+
+
+def _schema(function: Tool) -> dict[str, Any]:
+    try:
+        return get_json_schema(function)
+    except (DocstringParsingException, TypeHintParsingException, NameError) as error:
+        raise CoachError(
+            f"the tool {function.__name__} needs type hints, and a docstring whose `Args:` describe each parameter: "
+            f"{error}"
+        ) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +140,8 @@ def load_tools(
     tools: Tools,
     data: Any,
     *,
-    tokenizer: Any,
-    reward: Any = (),
+    tokenizer: PreTrainedTokenizerBase,
+    reward: RewardSpec | Sequence[RewardSpec] = (),
     eval_data: Any = None,
     strategy: Strategy | None = None,
     **settings: Any,
@@ -55,10 +160,10 @@ def load_tools(
             "the environment tools needs a reward: a model, file.py:function, or the rule kk, gsm8k or math"
         )
     rewards = load_rewards(specs, strategy=strategy, label=config.reward_label, whole=True)
-    panel = RewardSet(rewards, config.reward_weights, config, world)
+    reward_set = RewardSet(rewards, config.reward_weights, config, world)
     world.warn(*check_rows(rewards, {"data": train, "eval_data": held_out}, config))
     splits = {"train": train} | ({"validation": held_out} if held_out else {})
-    return partial(ToolEnvironment, toolbox, splits, panel, tokenizer)
+    return partial(ToolEnvironment, toolbox, splits, reward_set, tokenizer)
 
 
 def rewards_of(make_env: EnvironmentFactory) -> list[Reward]:
@@ -67,7 +172,7 @@ def rewards_of(make_env: EnvironmentFactory) -> list[Reward]:
 
 
 def _check_tasks(name: str, rows: Rows[Prompt], world: World) -> None:
-    """A run names only its tasks, so what became of the rows is said here."""
+    """Warn of what loading did to the rows, since the run itself sees only the names of tasks."""
     if any(last_message(prompt.content).get("role") == "assistant" for prompt in rows):
         raise CoachError(
             f"a prompt of {name} ends in the start of a reply, which an episode cannot continue: remove it"
@@ -81,8 +186,14 @@ def _check_tasks(name: str, rows: Rows[Prompt], world: World) -> None:
 class ToolEnvironment:
     """A turn with tool calls gets their results. One without is the answer, and ends the episode."""
 
-    def __init__(self, toolbox: Toolbox, splits: Mapping[str, Rows[Prompt]], panel: RewardSet, tokenizer: Any) -> None:
-        self._toolbox, self._splits, self._rewards, self._tokenizer = toolbox, splits, panel, tokenizer
+    def __init__(
+        self,
+        toolbox: Toolbox,
+        splits: Mapping[str, Rows[Prompt]],
+        reward_set: RewardSet,
+        tokenizer: PreTrainedTokenizerBase,
+    ) -> None:
+        self._toolbox, self._splits, self._rewards, self._tokenizer = toolbox, splits, reward_set, tokenizer
         self.tools = toolbox.schemas
 
     def tasks(self, split: str) -> list[Task]:
@@ -98,7 +209,7 @@ class ToolEnvironment:
 
     def step(self, message: Message) -> Step:
         if calls := message.get("tool_calls"):
-            return self._toolbox.answer(calls)
+            return self._toolbox.call(calls)
         if message.get("invalid_tool_call"):
             problem = (
                 "Error: the tool call does not parse. Write it in the form that was shown, with a name and arguments."
@@ -108,16 +219,18 @@ class ToolEnvironment:
 
     def score(self, episodes: Sequence[Episode]) -> list[float | CoachError | None]:
         """The rewards' sum for each episode."""
-        return [CoachError(one.error) if one.error else one.score for one in self.judge(episodes)]
+        return [CoachError(result.error) if result.error else result.score for result in self.evaluate(episodes)]
 
-    def judge(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        """As `score`, with what is counted about each. The episodes of one task reach a reward in one call."""
-        places: dict[Task, list[int]] = {}
-        for place, episode in enumerate(episodes):
-            places.setdefault(episode.task, []).append(place)
-        answers = [self._answers(self._prompt(task), [episodes[at] for at in own]) for task, own in places.items()]
-        judged = dict(zip(chain.from_iterable(places.values()), self._rewards.judge(answers), strict=True))
-        return [Verdict(one.score, None, one.error, one.incidents) for _, one in sorted(judged.items())]
+    def evaluate(self, episodes: Sequence[Episode]) -> list[RewardResult]:
+        """As `score`, with each episode's incidents. The episodes of one task reach a reward in one call."""
+        by_task: dict[Task, list[int]] = {}
+        for index, episode in enumerate(episodes):
+            by_task.setdefault(episode.task, []).append(index)
+        samples = [self._completions(task, [episodes[i] for i in indices]) for task, indices in by_task.items()]
+        results = dict(zip(chain.from_iterable(by_task.values()), self._rewards.evaluate(samples), strict=True))
+        return [results[index] for index in range(len(episodes))]
+
+    judge = evaluate  # RENAMED
 
     def close(self) -> None:
         pass
@@ -131,16 +244,20 @@ class ToolEnvironment:
         turns = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
         return replace(prompt, content=to_messages(turns, "the prompt"))
 
-    def _answers(self, prompt: Prompt, episodes: Sequence[Episode]) -> Answers:
+    def _completions(self, task: Task, episodes: Sequence[Episode]) -> PromptCompletions:
         """A completion is all messages after the prompt, results of tools included. Its ids are those sampled."""
-        completions = [episode.messages[len(prompt.content) :] for episode in episodes]
-        ids = [[own.ids[at] for row in one.rows for own in row.continuations for at in own.trained] for one in episodes]
-        finished = [one.ending == "done" and one.turns not in one.cut_turns for one in episodes]
-        return Answers(prompt, completions, ids, finished, [self._last_turn(one) for one in episodes])
+        prompt = self._prompt(task)
+        return PromptCompletions(
+            prompt,
+            [episode.messages[len(prompt.content) :] for episode in episodes],
+            [[c.ids[i] for row in episode.rows for c in row.continuations for i in c.trained] for episode in episodes],
+            [episode.ending == "done" and episode.turns not in episode.cut_turns for episode in episodes],
+            [self._last_turn(episode) for episode in episodes],
+        )
 
-    def _last_turn(self, episode: Episode) -> Turn:
+    def _last_turn(self, episode: Episode) -> DecodedTurn:
         if not episode.rows or not self._rewards.has_rule:
-            return Turn()
-        prefix, (own,) = episode.rows[-1].prefix, episode.rows[-1].continuations
-        start = max((at + 1 for at, weight in enumerate(own.weights) if not weight), default=0)
-        return decoded_turns(self._tokenizer, prefix + own.ids[:start], [own.ids[start:]])[0]
+            return DecodedTurn()
+        prefix, (continuation,) = episode.rows[-1].prefix, episode.rows[-1].continuations
+        start = max((i + 1 for i, weight in enumerate(continuation.weights) if not weight), default=0)
+        return decoded_turns(self._tokenizer, prefix + continuation.ids[:start], [continuation.ids[start:]])[0]

@@ -1,7 +1,7 @@
 """Reward models, classifiers, functions and rules behind one call."""
 
 from coach.rewards.base import Reward
-from coach.rewards.loading import load_reward
-from coach.rewards.puzzle_files import write_knights_and_knaves
+from coach.rewards.puzzles import write_knights_and_knaves
+from coach.rewards.reward_set import load_reward
 
 __all__ = ["Reward", "load_reward", "write_knights_and_knaves"]

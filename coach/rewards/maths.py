@@ -9,10 +9,9 @@ from itertools import product
 from typing import Any
 
 from coach.errors import CoachError
-from coach.rewards.base import TIMED_OUT, Verdict
-from coach.rewards.gsm8k import CORRECT, DIGITS, SCALES, TIMES_TEN, UNANSWERED, WRONG, in_ascii, written
-from coach.rewards.replies import BOX, Answer, final_answer, is_formula, marked_answer
-from coach.rewards.rule import Rule
+from coach.rewards.answers import BOX, Answer, final_answer, is_formula, marked_answer
+from coach.rewards.base import TIMED_OUT, RewardResult
+from coach.rewards.rules import CORRECT, DIGITS, SCALES, TIMES_TEN, UNANSWERED, WRONG, Rule, to_ascii, truth_text
 
 SECONDS = 5
 """What math-verify gets for parsing one text, and for one comparison."""
@@ -31,7 +30,7 @@ class Math(Rule):
     """1 if the final answer is an expression equal to the ground truth, and otherwise 0."""
 
     name = "math"
-    _expects = f"an expression of at most {MAX_CHARACTERS:,} characters, or a solution with one in \\boxed{{}}"
+    _expected_truth = f"an expression of at most {MAX_CHARACTERS:,} characters, or a solution with one in \\boxed{{}}"
     _unanswered = UNANSWERED
 
     def __init__(self) -> None:
@@ -40,6 +39,7 @@ class Math(Rule):
             import math_verify.errors
         except ImportError as error:
             raise CoachError(f"the rule math needs `pip install math-verify` ({error})") from error
+        # Stored runs hold the fingerprints of these two attributes' functions and keywords.
         self._parse = partial(math_verify.parse, parsing_timeout=SECONDS, raise_on_error=True)
         self._verify = partial(math_verify.verify, timeout_seconds=SECONDS, raise_on_error=True)
         self._timeout = math_verify.errors.TimeoutException
@@ -47,29 +47,30 @@ class Math(Rule):
     def _may_be_truth(self, value: Any) -> bool:
         return bool(_true_answers(value))
 
-    def _read_truth(self, value: Any) -> list[Any] | None:
+    def _parse_truth(self, value: Any) -> list[Any] | None:
         if threading.current_thread() is not threading.main_thread():
             raise CoachError("the rule math runs only in the main thread, where math-verify's time limits work")
         try:
-            return [form for answer in _true_answers(value) for form in self._read(answer)] or None
+            return [form for answer in _true_answers(value) for form in self._expressions(answer)] or None
         except self._timeout:
             return None
 
-    def _grade(self, response: str, truth: list[Any], opening: str) -> Verdict:
-        if not (answer := final_answer(opening, response)):
+    def _grade(self, response: str, truth: list[Any], prefill: str) -> RewardResult:
+        if not (answer := final_answer(prefill, response)):
             return UNANSWERED
         too_costly = WRONG._replace(incidents=(TIMED_OUT,))
         if answer.form != "line" and len(answer.text) > MAX_CHARACTERS:
             return too_costly
         try:
-            forms = self._read(answer._replace(text=answer.text[-MAX_CHARACTERS:]))
+            forms = self._expressions(answer._replace(text=answer.text[-MAX_CHARACTERS:]))
             return UNANSWERED if not forms else CORRECT if any(map(self._equal, product(truth, forms))) else WRONG
         except self._timeout:
             return too_costly
 
-    def _read(self, answer: Answer) -> list[Any]:
+    def _expressions(self, answer: Answer) -> list[Any]:
         """The expressions that an answer may mean. 2e-1 is 0.2, or twice Euler's number less one."""
-        text = re.sub(r"(?<=\d)(?:\\[,; ]|[^\S\n])(?=\d{3}(?!\d))", "", in_ascii(answer.text))  # or 70 000 is a product
+        # math-verify would read 70 000 as a product.
+        text = re.sub(r"(?<=\d)(?:\\[,; ]|[^\S\n])(?=\d{3}(?!\d))", "", to_ascii(answer.text))
         # math-verify sees LaTeX only between delimiters, which a bare answer lacks.
         bare = not _DELIMITED.search(text)
         boxed = bare and (answer.form == "box" or is_formula(text))
@@ -77,9 +78,9 @@ class Math(Rule):
         texts += [text] if boxed and re.search(r"(?<![\d.])\d++e[-+]\d(?!\d)", text) else []
         lead = "The answer is " if answer.form == "statement" else ""  # so that it takes the first number, not the last
         forms = []
-        for one in texts:
+        for variant in texts:
             with suppress(Exception):  # what does not parse is no answer
-                forms += self._parse(f"{BOX}{one.rstrip('.')}}}" if boxed else lead + one)
+                forms += self._parse(f"{BOX}{variant.rstrip('.')}}}" if boxed else lead + variant)
         return forms
 
     def _equal(self, pair: tuple[Any, Any]) -> bool:
@@ -91,8 +92,8 @@ class Math(Rule):
 def _true_answers(value: Any) -> list[Answer]:
     """A list holds several, of which any is right."""
     if isinstance(value, list | tuple):
-        return [answer for one in value for answer in _true_answers(one)]
-    text = written(value).strip()
+        return [answer for item in value for answer in _true_answers(item)]
+    text = truth_text(value).strip()
     answer = marked_answer(text) or Answer(text, "box")
     fits = len(answer.text) <= MAX_CHARACTERS or _DELIMITED.search(text[-MAX_CHARACTERS:])
     return [answer._replace(text=answer.text[-MAX_CHARACTERS:])] if fits else []

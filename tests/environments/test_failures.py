@@ -108,7 +108,7 @@ from types import SimpleNamespace
 watchdog.REMINDER_SECONDS = 0.5
 env = SimpleNamespace(tasks=print, reset=print, close=print, step=lambda _: re.match("(a+)+b", "a" * 99))
 pool, state = EnvironmentPool(lambda: env, EpisodeConfig(stall_timeout=0.5)), State(env)
-pool.stepped(pool.step(state, {}), state)
+pool.wait_for_step(pool.step(state, {}), state)
 """
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from coach import CoachError
 from coach.environments import load_environment
-from coach.environments.loading import built
+from coach.environments.base import build_environment
 from tests.environments.scripted import Count, said
 from tests.launch import ROOT
 
@@ -45,9 +45,9 @@ def test_the_example_plays_with_its_arguments():
 
 
 def test_a_class_a_function_or_a_name(own):
-    assert built(load_environment(f"{own}/own.py:make", size=2)).size == 5
-    assert isinstance(built(load_environment(Count)), Count)
-    shop = built(load_environment("shop", products=40, goals=20, test=3, validation=2))
+    assert build_environment(load_environment(f"{own}/own.py:make", size=2)).size == 5
+    assert isinstance(build_environment(load_environment(Count)), Count)
+    shop = build_environment(load_environment("shop", products=40, goals=20, test=3, validation=2))
     assert len(shop.tasks("test")) == 3
 
 
@@ -70,7 +70,7 @@ def test_a_class_a_function_or_a_name(own):
 )
 def test_what_cannot_be_loaded_is_named(own, spec, args, message):
     with pytest.raises(CoachError, match=message):
-        built(load_environment(spec.replace("@", f"{own}/") if isinstance(spec, str) else spec, **args))
+        build_environment(load_environment(spec.replace("@", f"{own}/") if isinstance(spec, str) else spec, **args))
 
 
 def test_an_environment_is_written_without_importing_torch():

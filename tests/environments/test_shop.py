@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from coach.environments.shop import ShopEnvironment, write_shop
-from coach.environments.shop.records import Goal, Product
-from coach.environments.shop.reward import reward, type_match
+from coach.environments.shop.catalogue import Goal, Product, reward, type_match
 from coach.errors import CoachError
 
 SMALL = {"products": 24, "goals": 120, "test": 20, "validation": 30}

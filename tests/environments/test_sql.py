@@ -13,7 +13,7 @@ import pytest
 
 from coach import CoachError
 from coach.environments.sql import SQLEnvironment, sandbox
-from coach.environments.sql.reward import is_ordered, reward
+from coach.environments.sql.environment import is_ordered, reward
 
 SPIDER = Path(__file__).parents[3] / "shared/data/spider"
 SPLITS = ("train", "validation", "test")

@@ -8,8 +8,8 @@ import pytest
 
 from coach import CoachError
 from coach.environments.textworld import TextWorldEnvironment
-from coach.environments.textworld.folder import find_games
-from coach.environments.textworld.pddl import demangled
+from coach.environments.textworld.environment import find_games
+from coach.environments.textworld.games import demangled
 
 pytestmark = pytest.mark.filterwarnings("ignore:Game .* is not fully supported")
 needs_planner = pytest.mark.skipif(not importlib.util.find_spec("fast_downward"), reason="needs textworld[pddl]")

@@ -9,7 +9,7 @@ from coach import CoachError
 from coach.config.data import DataConfig
 from coach.data import load_groups, load_prompts
 from coach.rewards import load_reward, write_knights_and_knaves
-from coach.rewards.loading import rules_for
+from coach.rewards.reward_set import rules_for
 
 
 def read(folder, *names):

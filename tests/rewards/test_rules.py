@@ -10,7 +10,7 @@ import pytest
 from coach import CoachError
 from coach.data import Prompt
 from coach.rewards import load_reward
-from coach.rewards.loading import rules_for
+from coach.rewards.reward_set import rules_for
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 CHATML = "<|im_start|>user\nUse <think> </think><answer> </answer>.<|im_end|>\n<|im_start|>assistant\n<think>"

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from coach.errors import CoachError
 from coach.keys import derive_key, subset
 
+T = TypeVar("T")
 Row = dict[str, Any]
 
 NUM_PRODUCTS, NUM_GOALS = 240, 3500
@@ -56,24 +57,24 @@ def generate(seed: int, num_products: int, num_goals: int) -> Generated:
     """A shop in which every goal can be met in full, and no two goals ask for the same things."""
     kinds = [(department, kind) for department in DEPARTMENTS for kind in department.kinds]
     shop = Generated([], {}, {})
-    wishes: dict[str, list[tuple[str, Row]]] = {}
+    candidates: dict[str, list[tuple[str, Row]]] = {}
     for number in range(num_products):
         department, kind = kinds[number % len(kinds)]
         asin = f"B{number:09d}"
-        attributes = _some(department.attributes, 2, seed, asin, "attributes")
-        options = {name: _some(values, 3, seed, asin, name) for name, values in OPTIONS.items()}
+        attributes = _sample(department.attributes, 2, seed, asin, "attributes")
+        options = {name: _sample(values, 3, seed, asin, name) for name, values in OPTIONS.items()}
         price = PRICES[derive_key(seed, asin, "price") % len(PRICES)]
         shop.products.append(_product(asin, department, kind, attributes, options, price))
         shop.attributes[asin] = {"attributes": attributes}
         for goal in _goals(kind, attributes, options):
-            wishes.setdefault(goal["instruction"], []).append((asin, goal))
-    if num_goals > len(wishes):
+            candidates.setdefault(goal["instruction"], []).append((asin, goal))
+    if num_goals > len(candidates):
         raise CoachError(
-            f"{num_products} products give only {len(wishes)} different goals: "
+            f"{num_products} products give only {len(candidates)} different goals: "
             f"ask for fewer goals than {num_goals}, or for more products"
         )
-    for instruction in _some(list(wishes), num_goals, seed, "goals"):
-        [(asin, goal)] = _some(wishes[instruction], 1, seed, instruction)
+    for instruction in _sample(list(candidates), num_goals, seed, "goals"):
+        [(asin, goal)] = _sample(candidates[instruction], 1, seed, instruction)
         shop.goals.setdefault(asin, []).append(goal)
     return shop
 
@@ -96,7 +97,7 @@ def _product(
 
 
 def _goals(kind: str, attributes: list[str], options: dict[str, list[str]]) -> list[Row]:
-    """Every wish for one or both of a product's attributes, with a colour and a size."""
+    """Every goal that asks for one or both of a product's attributes, with a colour and a size."""
     subsets = (attributes[:1], attributes[1:], attributes)
     return [
         {
@@ -108,5 +109,5 @@ def _goals(kind: str, attributes: list[str], options: dict[str, list[str]]) -> l
     ]
 
 
-def _some(items: Sequence[Any], count: int, *key: int | str) -> list[Any]:
+def _sample(items: Sequence[T], count: int, *key: int | str) -> list[T]:
     return subset(items, count, "shop", *key)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from coach.environments.shop.records import Product
+from coach.environments.shop.catalogue import Product
 
 PAGE_SIZE = 10
 BUY, BACK, PREVIOUS, NEXT = "Buy Now", "Back to Search", "< Prev", "Next >"
@@ -35,15 +35,15 @@ class SearchPage:
 class ResultsPage:
     """Ten of the products that a search found. As in WebShop, even the last page has a next one, which is empty."""
 
-    found: tuple[Product, ...]
+    products: tuple[Product, ...]
     number: int = 1
 
     @property
     def shown(self) -> tuple[Product, ...]:
-        return self.found[(self.number - 1) * PAGE_SIZE : self.number * PAGE_SIZE]
+        return self.products[(self.number - 1) * PAGE_SIZE : self.number * PAGE_SIZE]
 
     def fields(self, instruction: str) -> list[str]:
-        position = f"Page {self.number} (Total results: {len(self.found)})"
+        position = f"Page {self.number} (Total results: {len(self.products)})"
         rows = (text for product in self.shown for text in (product.asin, product.title, product.price_tag))
         return ["Instruction:", instruction, BACK, position, *self._other_pages(), *rows]
 

@@ -4,16 +4,17 @@ import ast
 import copy
 import functools
 import re
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from coach.environments import react
-from coach.environments.base import Message, Step, Task
-from coach.environments.sql.reward import is_ordered, reward
+from coach.environments.base import Message, Step, Task, check_split
 from coach.environments.sql.sandbox import Limits, run
 from coach.environments.sql.spider import Question, load_questions
-from coach.environments.tasks import check_split
 from coach.errors import CoachError
 
 INSTRUCTIONS = """Answer a question by querying a read-only SQLite database. SHOW TABLES lists its tables, and DESC \
@@ -30,11 +31,12 @@ You will see the result. Once the last result answers the question, reply:
 Thought: your reasoning
 Action: submit"""
 
-_MISUNDERSTOOD = "Error: write Action: and then either a ```sql block or submit."
-_SHOWN = 350
+_INVALID_ACTION = "Error: write Action: and then either a ```sql block or submit."
+_OBSERVATION_CHARACTERS = 350
 _SCHEMA_CHARACTERS = 2**20
 _BLOCK = re.compile(r"```sql(?:ite)?(.*?)```", re.DOTALL | re.IGNORECASE)
 _SUBMIT = re.compile(r"[\s`]*(?:sql\s+)?submit\b", re.IGNORECASE)
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`""")
 _COLUMNS = """
     SELECT name, (SELECT group_concat(c.name, ', ') FROM pragma_table_info(t.name) AS c) FROM sqlite_master AS t
     WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*' ORDER BY name COLLATE NOCASE"""
@@ -97,14 +99,14 @@ class SQLEnvironment:
         if _SUBMIT.match(action):
             return Step(reward=self._score, done=True)
         if not (block := _BLOCK.search(action)) or not block[1].strip():
-            return Step(react.observation(_MISUNDERSTOOD), invalid=True)
-        result = run(question.database, block[1], self._limits, _SHOWN + 1)
+            return Step(react.observation(_INVALID_ACTION), invalid=True)
+        result = run(question.database, block[1], self._limits, _OBSERVATION_CHARACTERS + 1)
         if result.rows is None:
             text, self._score = f"Error executing query: {result.text}", 0.0
         else:
             gold = _gold_rows(question, self._limits)
             text, self._score = result.text, reward(result.rows, gold, is_ordered(question.gold))
-        shown = text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
+        shown = text if len(text) <= _OBSERVATION_CHARACTERS else f"{text[:_OBSERVATION_CHARACTERS]}..."
         return Step(react.observation(shown), errors=[shown] if result.rows is None else [])
 
     def expert(self, task: Task) -> list[str] | None:
@@ -112,9 +114,9 @@ class SQLEnvironment:
         question = self._find(task)
         try:
             _gold_rows(question, self._limits)
-        except _BrokenGold:
+        except _GoldQueryError:
             return None
-        turns = [] if self._show_schema else self._looking_around(question)[: self.max_turns - 2]
+        turns = [] if self._show_schema else self._schema_turns(question)[: self.max_turns - 2]
         return [*turns, _turn("I can write the query.", question.gold), "Thought: That is the answer.\nAction: submit"]
 
     def copy(self) -> Self:
@@ -129,7 +131,7 @@ class SQLEnvironment:
             raise CoachError(f"the sql environment has no task {task!r}: an id is a question's index in its file")
         return self._questions[task]
 
-    def _looking_around(self, question: Question) -> list[str]:
+    def _schema_turns(self, question: Question) -> list[str]:
         named = re.findall(r"""\b(?:from|join)\s+[`"]?(\w+)""", question.gold, re.IGNORECASE)
         tables = {name.lower(): name for name in _tables(question.database, self._limits)}
         used = dict.fromkeys(tables[name.lower()] for name in named if name.lower() in tables)
@@ -137,7 +139,7 @@ class SQLEnvironment:
         return [_turn("I need the names of the tables.", "SHOW TABLES"), *described]
 
 
-class _BrokenGold(CoachError):
+class _GoldQueryError(CoachError):
     """A question that nothing can be scored against."""
 
 
@@ -152,9 +154,9 @@ def _check_within(name: str, value: object, low: float, high: float) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _gold_rows(question: Question, limits: Limits) -> list[str]:
-    result = run(question.database, question.gold, limits, _SHOWN)
+    result = run(question.database, question.gold, limits, _OBSERVATION_CHARACTERS)
     if result.rows is None:
-        raise _BrokenGold(f"{question.place}: the gold query fails: {result.text}")
+        raise _GoldQueryError(f"{question.place}: the gold query fails: {result.text}")
     return result.rows
 
 
@@ -163,5 +165,37 @@ def _tables(database: Path, limits: Limits) -> dict[str, str]:
     """The names of the columns of each table."""
     result = run(database, _COLUMNS, limits, _SCHEMA_CHARACTERS)
     if result.rows is None or len(result.text) == _SCHEMA_CHARACTERS:
-        raise CoachError(f"cannot list the tables of {database}: {result.text[:_SHOWN]}")
+        raise CoachError(f"cannot list the tables of {database}: {result.text[:_OBSERVATION_CHARACTERS]}")
     return dict(ast.literal_eval(result.text))
+
+
+def is_ordered(query: str) -> bool:
+    """Whether the query has ORDER BY."""
+    return bool(re.search(r"\border\s+by\b", _QUOTED.sub(" ", query), re.IGNORECASE))
+
+
+def reward(rows: Sequence[Hashable], gold: Sequence[Hashable], ordered: bool) -> float:
+    """InterCode's: the multiset intersection over union, times Kendall's τ of the shared rows if their order counts."""
+    if not rows and not gold:
+        return 1.0
+    shared = (Counter(rows) & Counter(gold)).total()
+    score = shared / (len(rows) + len(gold) - shared)
+    if ordered and shared > 1:
+        score *= 1 - 4 * _inversions(_positions(rows, gold)) / (shared * (shared - 1))
+    return round(score, 2) + 0.0  # Adding zero turns -0.0 into 0.0.
+
+
+def _positions(rows: Sequence[Hashable], gold: Sequence[Hashable]) -> np.ndarray:
+    """Where each shared row stands in `gold`. Equal rows are matched in order."""
+    places: dict[Hashable, list[int]] = defaultdict(list)
+    for place in reversed(range(len(gold))):
+        places[gold[place]].append(place)
+    return np.array([places[row].pop() for row in rows if places.get(row)])
+
+
+def _inversions(values: np.ndarray) -> int:
+    """The number of pairs that are out of order."""
+    if len(values) <= 64:
+        return int(np.triu(values[:, None] > values).sum())
+    left, right = np.array_split(values, 2)
+    return _inversions(left) + _inversions(right) + int(np.searchsorted(np.sort(right), left).sum())

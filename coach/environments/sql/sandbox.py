@@ -43,7 +43,7 @@ def run(database: Path, sql: str, limits: Limits, characters: int) -> Result:
     """The result of the last statement of `sql`, or the first error, in at most `characters`."""
     request = {"uri": database.as_uri(), "sql": sql, "characters": characters} | asdict(limits)
     with _slots:
-        worker = _take()
+        worker = _take_worker()
         assert worker.stdin and worker.stdout
         try:
             print(json.dumps(request), file=worker.stdin, flush=True)
@@ -57,7 +57,7 @@ def run(database: Path, sql: str, limits: Limits, characters: int) -> Result:
     return Result(**json.loads(reply))
 
 
-def _take() -> subprocess.Popen[str]:
+def _take_worker() -> subprocess.Popen[str]:
     with suppress(queue.Empty):
         while (worker := _idle.get_nowait()).poll() is not None:
             _stop(worker)

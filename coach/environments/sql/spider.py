@@ -9,8 +9,7 @@ from typing import NamedTuple
 from coach.config.data import DataConfig
 from coach.data.files import read_file
 from coach.data.records import Record
-from coach.environments.base import Task
-from coach.environments.tasks import drawn_split
+from coach.environments.base import Task, drawn_split
 from coach.errors import CoachError
 
 _TRAIN_FILES = ("train_spider.json", "train_others.json")
@@ -60,7 +59,7 @@ def load_questions(
         raise CoachError(
             f"{folder} has no question on {unknown[0]!r}: choose databases from {', '.join(sorted(names))}"
         )
-    files = {name: _database(folder, name) for name in sorted(databases or names)}
+    files = {name: _database_file(folder, name) for name in sorted(databases or names)}
     return {
         task: Question(row.place, files[row.database], row.text, row.gold, split)
         for task, (row, split) in rows.items()
@@ -93,15 +92,15 @@ def _row(record: Record) -> _Row:
     raise CoachError(f"{record.place}: a question needs the texts db_id, question and query, or db, query and gold")
 
 
-def _database(folder: Path, name: str) -> Path:
+def _database_file(folder: Path, name: str) -> Path:
     file = (folder / "database" / name / f"{name}.sqlite").resolve()
     if not file.is_file():
         raise CoachError(f"there is no database {file}: add it, or list the ones to use in `databases`")
-    if _start(file) != b"SQLite format 3\0":
+    if _header(file) != b"SQLite format 3\0":
         raise CoachError(f"{file} is not a SQLite database")
     for log in (Path(f"{file}-wal"), Path(f"{file}-journal")):
         # Reading these would write beside the database, and leaving them out would give stale rows.
-        if log.exists() and any(_start(log)):
+        if log.exists() and any(_header(log)):
             raise CoachError(
                 f"{log} holds unfinished changes: close the program that has the database open, or open and close it "
                 "once with sqlite3"
@@ -109,7 +108,7 @@ def _database(folder: Path, name: str) -> Path:
     return file
 
 
-def _start(file: Path) -> bytes:
+def _header(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
             return stream.read(16)

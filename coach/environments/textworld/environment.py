@@ -1,21 +1,24 @@
-"""Text games: one command a turn, and a reward of 1 for winning."""
+"""A folder of text games as an environment: one command a turn, and a reward of 1 for winning."""
 
 import copy
+import functools
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
 from coach.environments import react
-from coach.environments.base import Message, Step, Task
-from coach.environments.tasks import check_split
-from coach.environments.textworld.folder import find_games
-from coach.environments.textworld.game import LOCK, Game, require
-from coach.environments.textworld.pddl import PddlGame
-from coach.environments.textworld.zmachine import ZMachineGame
+from coach.environments.base import Message, Step, Task, check_split, drawn_split
+from coach.environments.textworld.games import LOCK, Game, PddlGame, ZMachineGame, require
 from coach.errors import CoachError
 
 _FORMAT = "Reply with Thought: and your reasoning if you need it, then Action: and the command."
-_MISUNDERSTOOD = "Error: write Action: and then one command."
+_INVALID_ACTION = "Error: write Action: and then one command."
+
+_SUFFIXES = (".z8", ".tw-pddl")
+
+_ALFWORLD = "json_2.1.1"
+_FOLDERS = {"train": ("train",), "validation": ("validation", "valid", "valid_seen"), "test": ("test", "valid_unseen")}
 
 
 class TextWorldEnvironment:
@@ -49,15 +52,15 @@ class TextWorldEnvironment:
         """Start `task`."""
         with LOCK:
             self._game = game = self._start(task)
-        usual = f"{game.instructions}\n{_FORMAT}"
-        return react.opening(usual if self._instructions is None else self._instructions, game.intro)
+        default = f"{game.instructions}\n{_FORMAT}"
+        return react.opening(default if self._instructions is None else self._instructions, game.intro)
 
     def step(self, message: Message) -> Step:
         """Play the turn's command."""
         if not self._game:
             raise CoachError("call reset before step")
         if not (command := react.action_of(message)):
-            return Step(react.observation(_MISUNDERSTOOD), invalid=True)
+            return Step(react.observation(_INVALID_ACTION), invalid=True)
         with LOCK:
             feedback = self._game.send(command)
         done = feedback.won or feedback.lost
@@ -95,3 +98,45 @@ class TextWorldEnvironment:
         except (Exception, SystemExit) as error:  # The PDDL translator exits on some faults.
             cause = error if isinstance(error, CoachError) else f"{type(error).__name__}: {error}"
             raise CoachError(f"{file}: cannot start the game: {cause}") from error
+
+
+@functools.cache
+def find_games(path: Path, chosen: tuple[tuple[str, str], ...]) -> tuple[Path, dict[str, str]]:
+    """The folder that holds the splits, and the split of each game by its path under that folder."""
+    root = path / _ALFWORLD if (path / _ALFWORLD).is_dir() else path
+    if not root.is_dir():
+        raise CoachError(f"there is no folder {path}")
+    folders = dict(chosen) or {
+        split: name for split, names in _FOLDERS.items() for name in reversed(names) if (root / name).is_dir()
+    }
+    draw = functools.partial(drawn_split, "textworld", validation_share=0.1, test_share=0.2)
+    games = {} if folders else {game: draw(game) for game in _games(root, root)}
+    for split, name in folders.items():
+        check_split(split)
+        if not (paths := _games(root, root / name)):
+            raise CoachError(f"{root / name} holds no game: a game's name ends in {' or '.join(_SUFFIXES)}")
+        if shared := games.keys() & paths:
+            raise CoachError(f"{min(shared)} is in two splits: give each split a folder of its own")
+        games |= dict.fromkeys(paths, split)
+    if not games:
+        raise CoachError(f"{root} holds no game: a game's name ends in {' or '.join(_SUFFIXES)}")
+    return root, games
+
+
+def _games(root: Path, folder: Path) -> list[str]:
+    files = (file for file in folder.rglob("*") if file.suffix in _SUFFIXES and not file.name.startswith("."))
+    return sorted(file.relative_to(root).as_posix() for file in files if file.suffix == ".z8" or _is_played(file))
+
+
+def _is_played(file: Path) -> bool:
+    """ALFWorld leaves out the games that it could not solve, and the tasks with a movable receptacle or slicing."""
+    task = file.parent.parent.name
+    if file.name == "game.tw-pddl" and ("movable" in task or "Sliced" in task):
+        return False
+    try:
+        game = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CoachError(f"{file}: cannot read the game: {error}") from None
+    if not isinstance(game, dict) or not {"pddl_domain", "pddl_problem", "grammar"} <= game.keys():
+        raise CoachError(f"{file}: a game needs pddl_domain, pddl_problem and grammar")
+    return bool(game.get("solvable", True))

@@ -1,8 +1,8 @@
-"""The assistant's turn, which may begin in the prompt, and the final answer in it."""
+"""Finding the final answer in the assistant's turn, which may begin in the prompt."""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from coach.rewards.base import Content
 
@@ -67,12 +67,12 @@ class Answer(NamedTuple):
     """The part of a reply that states its final answer."""
 
     text: str
-    form: str
+    form: Literal["box", "statement", "line"]
     """`box` for the content of a box or of answer tags, `statement` for what follows #### or words such as "the answer
     is", and `line` for the last line of a reply that has neither."""
 
 
-def reply_of(completion: Content) -> str | None:
+def reply_text(completion: Content) -> str | None:
     """A text, or the assistant's last among messages. None if `completion` is neither, as ids are."""
     if isinstance(completion, str):
         return completion
@@ -89,26 +89,26 @@ def last_message(content: Content) -> Mapping[str, Any]:
     return last if isinstance(last, Mapping) else {}
 
 
-def opening_of(prompt: Content, rendered: str = "") -> str:
+def prefill_of(prompt: Content, rendered: str = "") -> str:
     """What `prompt` has of the assistant's turn already, such as an open <think>. `rendered` is its text, if known."""
     last = last_message(prompt)
-    prefill = _content(last) if last.get("role") == "assistant" else ""
-    if found := _opening_in(rendered) or _opening_in(prompt if isinstance(prompt, str) else ""):
-        return found
-    if prefill:  # the template may have opened a thought before it
-        return _opening_in(rendered.rstrip().removesuffix(prefill.strip())) + prefill
+    begun = _content(last) if last.get("role") == "assistant" else ""
+    if text := _prefill_in(rendered) or _prefill_in(prompt if isinstance(prompt, str) else ""):
+        return text
+    if begun:  # the template may have opened a thought before it
+        return _prefill_in(rendered.rstrip().removesuffix(begun.strip())) + begun
     return _open_chatml(_content(last))
 
 
-def final_answer(opening: str, response: str) -> Answer | None:
+def final_answer(prefill: str, response: str) -> Answer | None:
     """What the response settles on: after its reasoning, and after anything that it takes back."""
-    marks = list(_THOUGHT_MARK.finditer(opening + response))
+    marks = list(_THOUGHT_MARK.finditer(prefill + response))
     if marks and marks[-1]["opens"]:
         return None
-    prefilled = _PREFILLED.search(opening)
-    start = max(marks[-1].end() if marks else 0, prefilled.start() if prefilled else len(opening))
-    text = _CONTROL.sub("", (opening + response)[start:])
-    text = text[max((found.end() for found in _RETRACTION.finditer(text)), default=0) :]
+    prefilled = _PREFILLED.search(prefill)
+    start = max(marks[-1].end() if marks else 0, prefilled.start() if prefilled else len(prefill))
+    text = _CONTROL.sub("", (prefill + response)[start:])
+    text = text[max((match.end() for match in _RETRACTION.finditer(text)), default=0) :]
     return marked_answer(text) or Answer(_last_line(_normalised(text)), "line")
 
 
@@ -121,8 +121,8 @@ def marked_answer(text: str) -> Answer | None:
             return marked_answer(after) or marked_answer(inside) or Answer(inside, "box")
     boxed, end = _last_boxes(text)
     last_line = text.rfind("\n")
-    starts = [found.end() for found in _HASHES.finditer(text, end)]
-    starts += [found.end() for found in _STATEMENT.finditer(text, end) if not found["supposed"]]
+    starts = [match.end() for match in _HASHES.finditer(text, end)]
+    starts += [match.end() for match in _STATEMENT.finditer(text, end) if not match["supposed"]]
     for start in sorted(starts, reverse=True)[:20]:
         closed = _CLAUSE_END.search(text, start + 1)
         clause = text[start : closed.start() if closed else None].strip("*, ")
@@ -173,11 +173,11 @@ def _last_line(text: str) -> str:
     lines = [line.strip() for line in _DENIED_OR_TAG.sub("", text).splitlines() if line.strip()] or [""]
     line = next((line for line in reversed(lines) if not _is_afterthought(line)), lines[0])
     parts = line.split("**")
-    for at in reversed(range(1, len(parts) - 1, 2)):
-        bold, after = parts[at], parts[at + 1]
+    for index in reversed(range(1, len(parts) - 1, 2)):
+        bold, after = parts[index], parts[index + 1]
         # "**Step 2:**" is a label, and 2**3 a power.
         if re.search(r"\d", bold) and not re.search(r":\s*$|^Step", bold) and not re.match(r"[:\w(]", after):
-            return line if "=" in "".join(parts[at + 1 :]) else bold
+            return line if "=" in "".join(parts[index + 1 :]) else bold
     return line
 
 
@@ -188,12 +188,12 @@ def _is_afterthought(line: str) -> bool:
     )
 
 
-def _opening_in(text: str) -> str:
-    if found := _open_chatml(text):
-        return found
+def _prefill_in(text: str) -> str:
+    if turn := _open_chatml(text):
+        return turn
     if at_end := _OPENED_AT_END.search(text):
         return at_end[0]
-    turns = [found.start(1) for found in _OPENED_BY_ASSISTANT.finditer(text)]
+    turns = [match.start(1) for match in _OPENED_BY_ASSISTANT.finditer(text)]
     turn = text[turns[-1] :] if turns else ""
     return "" if re.search(_CLOSES, turn) or _CONTROL.search(turn, 1) else turn  # or it may be an earlier turn's
 
