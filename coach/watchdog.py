@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _GRACE_SECONDS = 60.0
 
 
 class Wait:
-    """A wait for `what`, such as "the reward judge", from now until `end` or the end of a `with` block. Any thread.
+    """A wait for `what`, such as "the reward accuracy", until `end` or the end of a `with` block, in any thread.
 
     Whoever gives a `limit` in seconds also enforces it, with an error. The process is killed only if that fails: if no
     wait begins or ends for a while longer than the limit.
@@ -63,7 +63,7 @@ def set_kill_note(text: str) -> None:
 
 
 def duration(seconds: float) -> str:
-    """A time for a message."""
+    """`seconds` in words, for a message."""
     return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{seconds:.3g} seconds"
 
 
@@ -88,7 +88,7 @@ class _Watchdog:
             os.close(reading)
             threading.Thread(target=self._remind, name="coach-watchdog", daemon=True).start()
 
-    def send(self, *message: Any) -> None:
+    def send(self, *message: str | float) -> None:
         if self.pipe is not None:
             with suppress(BrokenPipeError):  # if someone killed that process, the thread still reminds
                 os.write(self.pipe, json.dumps(message).encode() + b"\n")
@@ -102,21 +102,21 @@ class _Watchdog:
                 continue
             self.send("alive")
             if now - max(reminded, waits[0].began) >= REMINDER_SECONDS:
-                names, reminded = _listed(wait.what for wait in waits), now
-                # Not a warning, since the commands show only rank 0's.
-                log.error("%sstill waiting for %s, after %s", _rank(), names, duration(now - waits[0].began))
+                names, reminded = _join_names(wait.what for wait in waits), now
+                # This is logged as an error, since the commands show only rank 0's warnings.
+                log.error("%sstill waiting for %s, after %s", _rank_prefix(), names, duration(now - waits[0].began))
 
 
-def _listed(names: Iterable[str]) -> str:
+def _join_names(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
     return " and ".join(distinct[:3]) + (f" and {len(distinct) - 3} more" if len(distinct) > 3 else "")
 
 
-def _rank() -> str:
+def _rank_prefix() -> str:
     return f"rank {os.environ.get('RANK')} is " if os.environ.get("WORLD_SIZE", "1") != "1" else ""
 
 
-def _forget_parent() -> None:
+def _reset_after_fork() -> None:
     """A process that a user's code forks has none of these waits, and must not keep the pipe open."""
     global _watchdog
     if _watchdog.pipe is not None:
@@ -150,7 +150,7 @@ def _watch_parent() -> None:
                         pass
         if not waits or not stalled:
             continue
-        names, limit = _listed(what for what, _ in waits.values()), min(limit for _, limit in waits.values())
+        names, limit = _join_names(what for what, _ in waits.values()), min(limit for _, limit in waits.values())
         if stalled > limit + min(_GRACE_SECONDS, limit + 2):
             problem = f"{names} completed nothing for {duration(stalled)} and cannot be interrupted"
             print(f"coach: error: {problem}, so the process is killed. {note}".strip(), file=sys.stderr, flush=True)
@@ -159,11 +159,11 @@ def _watch_parent() -> None:
         if silent >= (reminders + 1) * interval:
             reminders += 1
             cause = f"For {duration(silent)} a call has held the interpreter's lock, or the process was stopped"
-            print(f"{_rank()}still waiting for {names}. {cause}", file=sys.stderr, flush=True)
+            print(f"{_rank_prefix()}still waiting for {names}. {cause}", file=sys.stderr, flush=True)
 
 
 _numbers, _watchdog = itertools.count(), _Watchdog()
-os.register_at_fork(after_in_child=_forget_parent)
+os.register_at_fork(after_in_child=_reset_after_fork)
 
 if __name__ == "__main__":
     _watch_parent()

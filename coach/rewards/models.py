@@ -188,8 +188,8 @@ class ClassifierReward(Reward):
     def _text(self, prompt: Content, completion: Content) -> str:
         if (text := reply_text(completion)) is None:
             raise CoachError(
-                f"the classifier {self.name} reads texts or messages, not {short_repr(completion)}. In training it needs a "
-                "tokenizer that decodes"
+                f"the classifier {self.name} reads texts or messages, not {short_repr(completion)}. In training it "
+                "needs a tokenizer that decodes"
             )
         if isinstance(prompt, str):
             return prompt + text

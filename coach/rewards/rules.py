@@ -88,8 +88,8 @@ class Rule(ProgrammaticReward):
             return RewardResult()
         if (value := self._find_truth(row)) is None:
             return RewardResult(
-                error=f"the rule {self.name} finds no ground truth for the prompt {short_repr(prompt)}. It looks in the "
-                f"columns reward_model.ground_truth, {', '.join(self._columns)}; name another with --columns "
+                error=f"the rule {self.name} finds no ground truth for the prompt {short_repr(prompt)}. It looks in "
+                f"the columns reward_model.ground_truth, {', '.join(self._columns)}; name another with --columns "
                 "'{answer: NAME}'"
             )
         if _too_deep(value):

@@ -60,15 +60,15 @@ class Definitions:
         """Add what an import inside a function takes from the user's modules. Without `names`, all of `module`."""
         beside = Path(namespace.get("__file__") or "notebook").resolve()
         for name in names or [""]:
-            self._follow(_located(beside, level, tuple(filter(None, [*module.split("."), name]))))
+            self._follow(_locate(beside, level, tuple(filter(None, [*module.split("."), name]))))
 
     def _follow(self, names: Iterable[tuple[Path, tuple[str, ...]]]) -> None:
         pending = list(names)
         while pending:
-            if (one := pending.pop()) in self._seen:
+            if (item := pending.pop()) in self._seen:
                 continue
-            self._seen.add(one)
-            file, path = one
+            self._seen.add(item)
+            file, path = item
             defined = self._statements(file)
             if not path:
                 pending += [(file, (name,)) for name in defined]
@@ -77,9 +77,11 @@ class Definitions:
             if statements:
                 self.texts.add("\n".join(ast.unparse(node) for statement in statements for node in statement))
             for statement in statements or defined.get("*", []):
-                in_heads = set().union(*(_bound(head, {}) for head in statement[:-1]))  # the `f` of this `with`
+                in_heads = set().union(*(_bound_names(head, {}) for head in statement[:-1]))  # the `f` of this `with`
                 for node in statement:
-                    pending += [(at, name) for at, name in _needs(file, node, path) if not in_heads & {*name[:1]}]
+                    pending += [
+                        (source, name) for source, name in _dependencies(file, node, path) if not in_heads & {*name[:1]}
+                    ]
 
     def _statements(self, file: Path, source: bytes | None = None) -> dict[str, list[Statement]]:
         """For each name, the statements that bind it or change its content, in their order."""
@@ -89,21 +91,21 @@ class Definitions:
                 body = (tree if _READS_DOCSTRINGS.search(source) else _without_docstrings(tree)).body
             except (OSError, SyntaxError, ValueError):  # compiled code, or a module that no call has imported yet
                 body = []
-            found = self._modules[file] = defaultdict(list)
+            by_name = self._modules[file] = defaultdict(list)
             functions = {node.name: node for node in body if isinstance(node, _DEFINITIONS)}
-            for statement in _flattened(body, ()):
-                for name in _bound(statement[-1], functions):
-                    found[name].append(statement)
-            for name, assignment in (one for function in functions.values() for one in _global_assignments(function)):
-                found[name].append((assignment,))
+            for statement in _flatten(body, ()):
+                for name in _bound_names(statement[-1], functions):
+                    by_name[name].append(statement)
+            for name, assignment in (pair for function in functions.values() for pair in _global_assignments(function)):
+                by_name[name].append((assignment,))
         return self._modules[file]
 
 
-def _flattened(block: Iterable[ast.AST], heads: Statement) -> Iterator[Statement]:
+def _flatten(block: Iterable[ast.AST], heads: Statement) -> Iterator[Statement]:
     for node in block:
         blocks = [] if isinstance(node, _DEFINITIONS) else [name for name in _BLOCKS if getattr(node, name, None)]
         if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from ((*heads, _changed(node, names=[alias])) for alias in node.names)
+            yield from ((*heads, _replace(node, names=[alias])) for alias in node.names)
         elif not blocks:
             if not isinstance(node, ast.Break | ast.Continue):
                 yield *heads, node
@@ -113,15 +115,15 @@ def _flattened(block: Iterable[ast.AST], heads: Statement) -> Iterator[Statement
             elif isinstance(node, ast.ExceptHandler | ast.match_case | ast.Try | ast.TryStar):
                 head = ast.Pass()
             else:
-                head = _changed(node, **{name: [] for name in blocks} | {"body": [ast.Pass()]})
+                head = _replace(node, **{name: [] for name in blocks} | {"body": [ast.Pass()]})
             yield *heads, head
             for name in blocks:
-                yield from _flattened(getattr(node, name), (*heads, head))
+                yield from _flatten(getattr(node, name), (*heads, head))
 
 
-def _changed(node: ast.AST, **parts: Any) -> ast.AST:
-    vars(twin := copy.copy(node)).update(parts)
-    return twin
+def _replace(node: ast.AST, **parts: Any) -> ast.AST:
+    vars(changed := copy.copy(node)).update(parts)
+    return changed
 
 
 def _without_docstrings(tree: ast.Module) -> ast.Module:
@@ -131,48 +133,48 @@ def _without_docstrings(tree: ast.Module) -> ast.Module:
     return tree
 
 
-def _bound(node: ast.AST, functions: Mapping[str, ast.AST]) -> set[str]:
+def _bound_names(node: ast.AST, functions: Mapping[str, ast.AST]) -> set[str]:
     if isinstance(node, ast.Import | ast.ImportFrom):
         return {node.names[0].asname or node.names[0].name.partition(".")[0]}
     if isinstance(node, _DEFINITIONS):  # a decorator may enter it into a registry
-        decorators = {_root(one) for one in node.decorator_list}
-        filled = (_mutated(functions[name]) for name in decorators if name in functions)
+        decorators = {_root_name(decorator) for decorator in node.decorator_list}
+        filled = (_mutated_names(functions[name]) for name in decorators if name in functions)
         return {node.name}.union(*filled)
     scope = symtable.symtable(ast.unparse(node), "", "exec")
-    return {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_assigned()} | _mutated(node)
+    return {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_assigned()} | _mutated_names(node)
 
 
 def _global_assignments(function: ast.AST) -> Iterator[tuple[str, ast.AST]]:
     declared = {name for node in ast.walk(function) if isinstance(node, ast.Global) for name in node.names}
     for node in ast.walk(function):
         if declared and isinstance(node, ast.Assign):
-            yield from ((name, node) for name in sorted(declared & {_root(target) for target in node.targets}))
+            yield from ((name, node) for name in sorted(declared & {_root_name(target) for target in node.targets}))
 
 
-def _mutated(tree: ast.AST) -> set[str]:
+def _mutated_names(tree: ast.AST) -> set[str]:
     return {
-        _root(node)
+        _root_name(node)
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute | ast.Subscript)
         and (not isinstance(node.ctx, ast.Load) or getattr(node, "attr", "") in MUTATORS)
     }
 
 
-def _root(node: ast.AST) -> str:
+def _root_name(node: ast.AST) -> str:
     """The `a` of `a.b[c](d)`."""
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def _needs(file: Path, node: ast.AST, wanted: tuple[str, ...]) -> Iterator[tuple[Path, tuple[str, ...]]]:
+def _dependencies(file: Path, node: ast.AST, wanted: tuple[str, ...]) -> Iterator[tuple[Path, tuple[str, ...]]]:
     """The dotted names that `node` reads, each with its file. `node` was reached for the name `wanted`."""
     if isinstance(node, ast.Import | ast.ImportFrom):
         yield from _imported(file, node, node.names[0], wanted)
         return
     paths, outer = set(_dotted_names(node)), _globals_of(symtable.symtable(ast.unparse(node), "", "exec"))
     yield from ((file, path) for path in paths if path[0] in outer)
-    for inner in (one for one in ast.walk(node) if isinstance(one, ast.Import | ast.ImportFrom)):
+    for inner in (child for child in ast.walk(node) if isinstance(child, ast.Import | ast.ImportFrom)):
         for alias in inner.names:
             for path in (path for path in paths if path[0] == (alias.asname or alias.name.partition(".")[0])):
                 yield from _imported(file, inner, alias, path)
@@ -191,8 +193,8 @@ def _dotted_names(node: ast.AST, rest: tuple[str, ...] = ()) -> Iterator[tuple[s
 def _globals_of(scope: symtable.SymbolTable) -> set[str]:
     """A class body may read a global and bind the same name, as in `limit = limit`."""
     read = (symbol for symbol in scope.get_symbols() if symbol.is_referenced())
-    own = {symbol.get_name() for symbol in read if scope.get_type() != "function" or symbol.is_global()}
-    return own.union(*map(_globals_of, scope.get_children()))
+    names = {symbol.get_name() for symbol in read if scope.get_type() != "function" or symbol.is_global()}
+    return names.union(*map(_globals_of, scope.get_children()))
 
 
 def _imported(
@@ -200,12 +202,12 @@ def _imported(
 ) -> Iterator[tuple[Path, tuple[str, ...]]]:
     """Where the dotted name `used` lies, whose first part this import binds."""
     if isinstance(node, ast.Import):
-        return _located(file, 0, (*alias.name.split("."), *used[1:]) if alias.asname else used)
+        return _locate(file, 0, (*alias.name.split("."), *used[1:]) if alias.asname else used)
     module = node.module.split(".") if node.module else []
-    return _located(file, node.level, (*module, *(used if alias.name == "*" else (alias.name, *used[1:]))))
+    return _locate(file, node.level, (*module, *(used if alias.name == "*" else (alias.name, *used[1:]))))
 
 
-def _located(file: Path, level: int, path: tuple[str, ...]) -> Iterator[tuple[Path, tuple[str, ...]]]:
+def _locate(file: Path, level: int, path: tuple[str, ...]) -> Iterator[tuple[Path, tuple[str, ...]]]:
     """The user's modules along `path`, each with the rest of it. `level` counts the dots of a relative import."""
     if level:
         place, rest = file.parents[level - 1], path

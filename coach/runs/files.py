@@ -1,16 +1,24 @@
-"""Writing files and folders so that they appear whole or not at all."""
+"""Writes that survive a kill: files and folders that appear whole or not at all, and logs in JSON Lines."""
 
 import errno
+import json
+import math
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from coach.errors import CoachError
 
 PRIVATE = 0o600
+
+METRICS, EVALUATIONS, SAMPLES = LOGS = "metrics.jsonl", "evaluations.jsonl", "samples.jsonl"
+"""A run's logs. Every row has the step that wrote it."""
+STAGES = "stages.jsonl"
+"""A pipeline's log of the seconds that each stage took. It has no steps."""
 
 
 def staging_path(path: Path) -> Path:
@@ -69,16 +77,16 @@ def commit(staged: Path, path: Path) -> None:
 
 
 def set_aside(path: Path, name: str) -> Path:
-    """Give `path` the `name`, with a number if that is taken."""
+    """Rename `path` to `name`, with a number if that is taken."""
     names = (name if number == 1 else f"{name}-{number}" for number in count(1))
-    return path.replace(next(free for one in names if not os.path.lexists(free := path.with_name(one))))
+    return path.replace(next(free for candidate in names if not os.path.lexists(free := path.with_name(candidate))))
 
 
 def discard(folder: Path) -> None:
     """Remove `folder` without ever leaving a part of it under its name."""
-    doomed = folder.with_name(f".{folder.name}.old.partial")
-    remove(doomed)
-    remove(folder.replace(doomed))
+    renamed = folder.with_name(f".{folder.name}.old.partial")
+    remove(renamed)
+    remove(folder.replace(renamed))
 
 
 def flush(path: Path) -> None:
@@ -96,3 +104,46 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     elif os.path.lexists(path):
         path.unlink()
+
+
+def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Add `rows` to a log. JSON has no NaN or infinity, so such a number becomes null."""
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        for row in rows:
+            finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+            file.write(json.dumps(finite, default=str) + "\n")
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """A log's rows, if the file is there, without a last line that is still being written."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                row = json.loads(line)
+            except ValueError as error:
+                if line.isspace() or not line.endswith(b"\n"):
+                    continue
+                raise CoachError(f"{path}, line {number}: it is damaged ({error}): mend or delete it") from error
+            if not isinstance(row, dict) or not row.keys() & {"step", "stage"}:
+                raise CoachError(f"{path}, line {number}: it is not an object with a step: mend or delete it")
+            yield row
+
+
+def truncate_log(path: Path, step: int) -> None:
+    """End the log with its last whole row up to `step`. A kill or a power cut may have left anything after that."""
+    if not path.exists():
+        return
+    with path.open("r+b") as file:
+        end = 0
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError):  # not a row
+                if json.loads(line)["step"] > step:
+                    break
+                if line.endswith(b"\n"):
+                    end = file.tell()
+        file.truncate(end)
+
+
+NAMES, append, read, keep_until = LOGS, append_rows, read_rows, truncate_log  # RENAMED

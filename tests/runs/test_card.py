@@ -3,7 +3,7 @@ import re
 import yaml
 from huggingface_hub import ModelCard
 
-from coach.runs.card import Card
+from coach.runs.exports import Card
 from coach.trainers import export_model
 from tests import toy
 from tests.agents import lock

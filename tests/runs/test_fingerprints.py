@@ -7,9 +7,12 @@ import sys
 from functools import partial
 from itertools import count
 from pathlib import Path
+from types import ModuleType
+from unittest import mock
 
 import pytest
 
+import coach
 from coach.plugins import load_plugin, with_arguments
 from coach.runs import definitions
 from coach.runs.fingerprints import argument_fingerprints, code_fingerprint
@@ -188,6 +191,89 @@ def test_an_installed_function_counts_if_it_is_the_one_given(written, monkeypatc
     edits = [(), ("0.75", "0.5"), ("13", "14")]
     first, own, of_another_package = (code_fingerprint(load_plugin(f"{written(*edit)}:reward")) for edit in edits)
     assert of_another_package == first != own
+
+
+BASE = """
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+S = TypeVar("S")
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    lr: float = 1e-5
+
+class Algorithm(ABC, Generic[S]):
+    @abstractmethod
+    def loss(self, batch): ...
+    def evaluate(self, batch):
+        return self.loss(batch)
+
+def logsigmoid(x):
+    return min(x, 0)
+"""
+ALGORITHM = """
+from dataclasses import dataclass, field
+from coach.stand_in import Algorithm, Config, logsigmoid
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Config):
+    beta: float = 0.1
+    kinds: list = field(default_factory=list)
+
+    def scale(self):
+        return 2 * self.beta
+
+class Hinge(Algorithm[Settings]):
+    roles = {"actor", "reference", "critic"}
+
+    def loss(self, batch):
+        return -logsigmoid(self.settings.scale() * batch) if batch not in {"a", "b", "c"} else 0
+
+    def evaluate(self, batch):
+        return super().evaluate(batch) + 5
+"""
+
+
+def algorithm_fingerprint(form, folder, old="", new=""):
+    """Of a user's algorithm on a base class that is part of coach, after an edit of either."""
+    assert old in BASE + ALGORITHM
+    (folder := Path(folder, str(next(NUMBERS)))).mkdir()
+    (library := folder / "library").mkdir()
+    (library / "stand_in.py").write_text(BASE.replace(old, new))
+    (file := folder / "hinge.py").write_text(ALGORITHM.replace(old, new))
+    main = ModuleType("__main__")
+    with (
+        mock.patch.object(coach, "__path__", [*coach.__path__, str(library)]),
+        mock.patch.object(definitions, "_library_folders", return_value=[library, *definitions._library_folders()]),
+        mock.patch.object(sys, "path", list(sys.path)),
+        mock.patch.dict(sys.modules, __main__=main),
+    ):
+        if form == "spec":
+            return code_fingerprint(load_plugin(f"{file}:Hinge"))
+        if form == "script":
+            main.__file__ = str(file)
+        exec(file.read_text(), vars(main))
+        return code_fingerprint(main.Hinge)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_algorithm_counts_with_its_settings_but_without_coachs_base_classes(form, tmp_path):
+    fingerprint = partial(algorithm_fingerprint, form, tmp_path)
+    users = [("-logsigmoid", "logsigmoid"), ("+ 5", "+ 6"), ("critic", "teacher"), ("2 *", "3 *"), ("0.1", "0.2")]
+    coachs = [("1e-5", "1e-6\n    added: int = 3"), ("return self.loss(batch)", "return 0"), ("min(", "max(")]
+    first = fingerprint()
+    assert [edit for edit in users if fingerprint(*edit) == first] == []
+    assert [edit for edit in coachs if fingerprint(*edit) != first] == []
+
+
+def test_other_processes_agree_on_an_algorithm(tmp_path):
+    script = f"from {__name__} import *; print([algorithm_fingerprint(form, sys.argv[1]) for form in FORMS])"
+    env = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": str(ROOT), "RANK": "1"}
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    printed = subprocess.check_output([sys.executable, "-c", script, elsewhere], env=env, text=True)
+    assert printed.strip() == str([algorithm_fingerprint(form, tmp_path) for form in FORMS])
 
 
 class Judge:

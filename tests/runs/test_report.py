@@ -7,8 +7,8 @@ from bs4 import BeautifulSoup
 
 from coach import CoachError
 from coach.cli.main import main
-from coach.runs import logs, write_report
-from coach.runs.report import charts, page
+from coach.runs import files, write_report
+from coach.runs.report import page
 from tests import toy
 from tests.agents import lock
 from tests.runs.browser import opened
@@ -59,7 +59,7 @@ def stopped(tmp_path):
 
 def test_in_a_browser_the_charts_draw_and_markup_stays_text(ppo, agent, tmp_path):
     other = shutil.copytree(ppo, tmp_path / "<b>other")
-    logs.append(other / logs.METRICS, [{"step": 4, MARKUP[1]: 1.0}])
+    files.append_rows(other / files.METRICS, [{"step": 4, MARKUP[1]: 1.0}])
     report = write_report([ppo, other, agent], tmp_path / "all.html")
     script = """
         document.querySelector("#curves details").open = true;
@@ -83,7 +83,7 @@ def test_in_a_browser_the_charts_draw_and_markup_stays_text(ppo, agent, tmp_path
 
 def test_a_run_ends_with_its_curves_samples_time_and_settings(ppo):
     document = parsed(ppo / "report.html")
-    steps, evaluations, samples = (list(logs.read(ppo / name)) for name in logs.NAMES)
+    steps, evaluations, samples = (list(files.read_rows(ppo / name)) for name in files.LOGS)
     training, evaluation = traces(document, "reward")
     assert (training["x"], evaluation["x"]) == ([1, 2, 3], [0, 1, 2, 3])
     assert training["y"] == pytest.approx([row["reward"] for row in steps], rel=1e-5)
@@ -134,13 +134,13 @@ def test_a_pipeline_that_is_still_in_sft(agent, tmp_path):
 
 
 def test_a_stopped_run_of_format_1_with_half_a_line(stopped):
-    with (stopped / logs.METRICS).open("a") as file:
+    with (stopped / files.METRICS).open("a") as file:
         file.write('{"step": 3, "loss": null}\n{"step": 4, "lo')
     main(["report", str(stopped)])
     document = parsed(stopped / "report.html")
     assert traces(document, "reward")[0]["y"] == [0.458333, 0.416667]
     assert "unfinished PPOTrainer · colossalai_zero2 · fp32 · step 3 of 4" in document.header.get_text(" ", strip=True)
-    (stopped / logs.METRICS).unlink()
+    (stopped / files.METRICS).unlink()
     assert "No step is logged yet" in write_report(stopped).read_text("utf-8")
 
 
@@ -159,11 +159,39 @@ def test_several_runs_show_the_settings_that_differ(tmp_path, monkeypatch):
 
 
 def test_a_long_curve_shows_means(stopped, monkeypatch):
-    monkeypatch.setattr(charts, "MAX_POINTS", 3)
-    (stopped / logs.METRICS).unlink()
-    logs.append(stopped / logs.METRICS, [{"step": step, "loss": step * 10} for step in range(1, 8)])
+    monkeypatch.setattr(page, "MAX_POINTS", 3)
+    (stopped / files.METRICS).unlink()
+    files.append_rows(stopped / files.METRICS, [{"step": step, "loss": step * 10} for step in range(1, 8)])
     (trace,) = traces(parsed(write_report(stopped)), "loss")
     assert (trace["x"], trace["y"]) == ([3, 6, 7], [20, 50, 70])
+
+
+@pytest.mark.parametrize(
+    ("trainer", "metrics", "headlines"),
+    [
+        ("KTOTrainer", ["kto_loss", "kl", "chosen_reward"], ["eval_kto_loss"]),
+        ("DistillTrainer", ["loss", "divergence", "response_length"], ["eval_loss"]),
+        ("AUsersAlgorithm", ["nll", "odds/ratio"], []),
+    ],
+)
+def test_every_number_of_an_unknown_trainer_gets_a_chart(stopped, trainer, metrics, headlines):
+    record = lock.read(stopped / "run.json")
+    record["identity"]["trainer"] = trainer
+    (stopped / "run.json").write_text(json.dumps(record))
+    (stopped / files.METRICS).unlink()
+    for step in (1, 2):
+        logged = {name: 10 * number + step for number, name in enumerate(metrics)}
+        files.append_rows(stopped / files.METRICS, [{"step": step, "note": "no number", **logged}])
+        evaluated = {f"eval_{metrics[0]}": -step, "eval_only": step, "unprefixed": 3 * step}
+        files.append_rows(stopped / files.EVALUATIONS, [{"step": step, **evaluated}])
+    document = parsed(write_report(stopped))
+    curves = {title.string: [line["y"] for line in traces(document, title.string)] for title in document("figcaption")}
+    expected = {name: [[10 * number + 1, 10 * number + 2]] for number, name in enumerate(metrics)}
+    expected[metrics[0]].append([-1, -2])
+    assert curves == expected | {"only": [[1, 2]], "unprefixed": [[3, 6]]}
+    assert trainer in document.header.get_text()
+    assert [note.string for note in document.select(".headline > .note")] == headlines
+    assert not any("loss" in title.string for title in document.select("details figcaption"))
 
 
 def test_mistakes_are_named_and_lose_nothing(stopped, tmp_path):
@@ -175,13 +203,13 @@ def test_mistakes_are_named_and_lose_nothing(stopped, tmp_path):
         with pytest.raises(CoachError, match="exists and is not a report"):
             write_report(stopped, taken)
     assert (stopped / "config.yaml").read_bytes() == (FIXTURE / "run/config.yaml").read_bytes()
-    (stopped / logs.METRICS).write_text('{"step": 1}\nbroken\n')
+    (stopped / files.METRICS).write_text('{"step": 1}\nbroken\n')
     with pytest.raises(CoachError, match=r"metrics.jsonl, line 2: it is damaged"):
         write_report(stopped)
 
 
 def test_a_report_that_fails_costs_no_model(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(charts, "curves", lambda runs: 1 / 0)
+    monkeypatch.setattr(page, "_template", lambda: 1 / 0)
     train("sft", tmp_path, max_steps=1)
     assert "the run is saved, but its report is not: division by zero" in caplog.text
     assert (tmp_path / "model/model.safetensors").exists()
