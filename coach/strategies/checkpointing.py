@@ -175,11 +175,9 @@ def _intervals(engine: Engine, world: World) -> dict[str, _Interval]:
 
 
 def _write(file: Path, intervals: Mapping[str, _Interval]) -> _WrittenFile:
-    tensors, slices = {}, {}
-    for name, interval in intervals.items():
-        slices[name] = interval.offset, len(interval.tensors[WEIGHT])
-        tensors |= {tensor_key(name, kind): tensor for kind, tensor in interval.tensors.items()}
-    save_file(tensors, file)
+    slices = {name: (offset, len(tensors[WEIGHT])) for name, (offset, tensors) in intervals.items()}
+    named = {tensor_key(name, kind): tensor for name in intervals for kind, tensor in intervals[name].tensors.items()}
+    save_file(named, file)
     files.flush(file)
     return _WrittenFile(file.name, slices, checksum(file))
 

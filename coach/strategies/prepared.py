@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -193,7 +194,7 @@ def score(
 
 def _gather_rows(outputs: Iterable[tuple[MicroBatch, Tensor]], world: World, per_token: bool = True) -> list[Tensor]:
     """Split each micro-batch's output by continuation, and gather all of them in the batch's order."""
-    local_rows = {}
+    local_rows: dict[int, np.ndarray] = {}
     for micro, output in outputs:
         if micro.groups:
             sizes = [len(row.trained) if per_token else 1 for group in micro.groups for row in group.continuations]
