@@ -17,7 +17,7 @@ from coach.config.model import ExportDtype
 from coach.config.strategy import SPLITTING, Offload, Precision, StrategyConfig, StrategyName, offloaded_parts
 from coach.errors import CoachError
 from coach.keys import derive_key
-from coach.models import lora, stored, tuning
+from coach.models import lora, stored
 from coach.models.scorer import Scorer
 from coach.runs.folder import new_run_folder
 from coach.strategies import colossal_compat, model_files
@@ -116,7 +116,7 @@ class Strategy:
             raise CoachError(f"`prepare` takes models and (model, optimizer) pairs, not {type(model).__name__}")
         if any(hasattr(parameter, "_coach_prepared") for parameter in model.parameters()):
             raise CoachError("this model, or a part of it, is prepared already: `deepcopy` it before `prepare`")
-        tuning.check_preparable(model, self.name, trains=optimizer is not None)
+        lora.check_preparable(model, self.name, trains=optimizer is not None)
         shapes = [(name, tuple(parameter.shape)) for name, parameter in model.named_parameters()]
         if any(other != shapes for other in self.world.all_gather(shapes)):
             raise CoachError("the ranks built different models: each must prepare the same ones, in the same order")

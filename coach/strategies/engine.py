@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from coach.errors import CoachError
 from coach.models import stored
-from coach.models.scorer import given_weights
+from coach.models.scorer import initial_weights
 from coach.models.sizes import Sizes
 from coach.strategies.adam import ShardAdam
 from coach.strategies.hardware import ProductsInFp32, is_native
@@ -106,7 +106,7 @@ class Engine:
         _freeze_all_but(module, [p for group in adam.param_groups for p in group["params"]] if adam else [])
         stored.unmark(module)
         _broadcast_from_rank_0([*module.parameters(), *module.buffers()], world)
-        self.fingerprint = fingerprint_of(given_weights(module))
+        self.fingerprint = fingerprint_of(initial_weights(module))
         saved = module.state_dict()
         for name, buffer in module.named_buffers():
             # A computed table, such as one of positions, would widen the activations. Rotary frequencies need fp32.

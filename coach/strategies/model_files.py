@@ -19,8 +19,9 @@ from transformers import PreTrainedTokenizerBase
 
 from coach.config.model import ExportConfig, ExportDtype
 from coach.errors import CoachError
-from coach.models import adapter, export, lora, origin, quantize, statistics, stored, tokenizer_files
-from coach.models.scorer import Scorer, layers_of
+from coach.models import adapter, export, lora, origin, quantize, score_heads, stored, tokenizer_files
+from coach.models.families import layers_of
+from coach.models.scorer import Scorer
 from coach.runs import exports, files
 from coach.strategies.engine import Engine
 from coach.strategies.prepared import PreparedModel, unwrap
@@ -214,7 +215,7 @@ def staging_into(path: Path) -> Iterator[Path]:
                 raise CoachError(f"{path} would hold both a model and an adapter: give each a folder of its own")
             # These files of an earlier model would be loaded together with the new ones.
             stale = {file for file in path.iterdir() if exports.WEIGHTS.fullmatch(file.name)}
-            stale |= {*path.glob(statistics.ADAPTER_FILE)}
+            stale |= {*path.glob(score_heads.STATISTICS_FILE)}
             if (staged / tokenizer_files.CONFIG_FILE).exists():
                 stale |= {file for name in tokenizer_files.STATE_FILES for file in path.glob(name)}
             for new in list(staged.iterdir()):
@@ -241,7 +242,7 @@ def load_model(world: World, path: Path, model: nn.Module, strict: bool) -> None
     else:
         other_base = _changes_frozen_weights(model, state)
         model.load_state_dict(state, strict)
-        statistics.set_statistics(scorer.model.config, None)  # the old mean and deviation belong to other weights
+        score_heads.set_statistics(scorer.model.config, None)  # the old mean and deviation belong to other weights
         if other_base:  # an adapter or a checkpoint must not name a base that it does not fit
             scorer.model.name_or_path = ""
             origin.assign(scorer.model, replace(origin.of(scorer.model), name=""))

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 from coach.data.batching import MicroBatch, plan
 from coach.data.groups import Continuation, Group
 from coach.errors import CoachError
-from coach.models.head import plain
 from coach.models.scorer import Scorer
+from coach.models.transfer import plain_tensor
 from coach.strategies.adam import MOMENTS
 from coach.strategies.engine import Engine
 from coach.strategies.world import World
@@ -47,9 +47,12 @@ class PreparedModel(nn.Module):
         def narrow(value: Any) -> Any:
             return value.to(self.engine.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
+        def widen(tensor: Tensor) -> Tensor:
+            return plain_tensor(tensor).float() if tensor.is_floating_point() else plain_tensor(tensor)
+
         with self.engine.computing():
             output = self.engine.forward(*map(narrow, args), **{name: narrow(kwargs[name]) for name in kwargs})
-        return tree_map_only(Tensor, lambda t: plain(t).float() if t.is_floating_point() else plain(t), output)
+        return tree_map_only(Tensor, widen, output)
 
     @property
     def device(self) -> torch.device:

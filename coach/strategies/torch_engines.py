@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from coach.models.scorer import layers_of
+from coach.models.families import layers_of
 from coach.models.sizes import Sizes
 from coach.strategies.engine import Engine, Shard
 
