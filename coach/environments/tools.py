@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
@@ -250,7 +251,7 @@ class ToolEnvironment:
         return PromptCompletions(
             prompt,
             [episode.messages[len(prompt.content) :] for episode in episodes],
-            [[c.ids[i] for row in episode.rows for c in row.continuations for i in c.trained] for episode in episodes],
+            [_sampled_ids(episode) for episode in episodes],
             [episode.ending == "done" and episode.turns not in episode.cut_turns for episode in episodes],
             [self._last_turn(episode) for episode in episodes],
         )
@@ -261,3 +262,8 @@ class ToolEnvironment:
         prefix, (continuation,) = episode.rows[-1].prefix, episode.rows[-1].continuations
         start = max((i + 1 for i, weight in enumerate(continuation.weights) if not weight), default=0)
         return decoded_turns(self._tokenizer, prefix + continuation.ids[:start], [continuation.ids[start:]])[0]
+
+
+def _sampled_ids(episode: Episode) -> list[int]:
+    continuations = (continuation for row in episode.rows for continuation in row.continuations)
+    return [token for c in continuations for token in np.asarray(c.ids)[c.trained].tolist()]

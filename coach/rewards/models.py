@@ -13,15 +13,14 @@ import torch
 from transformers import AutoModelForSequenceClassification, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from coach.config.data import DataConfig
-from coach.data import Continuation, Encoder, Group
+from coach.data import Continuation, Encoder, Group, Tokens
 from coach.errors import CoachError
 from coach.models import RewardModel, adapter, families, loading, origin
-from coach.models.statistics import ScoreStatistics, statistics_of
+from coach.models.score_heads import ScoreStatistics, statistics_of
 from coach.rewards.answers import reply_text
 from coach.rewards.base import Content, Reward, check_score, short_repr
 from coach.strategies import Strategy
-from coach.strategies.passes import score
-from coach.strategies.prepared import PreparedModel
+from coach.strategies.prepared import PreparedModel, score
 from coach.strategies.world import World
 
 log = logging.getLogger(__name__)
@@ -116,7 +115,7 @@ class ModelReward(Reward):
         return encoder.group(prompt, [completion]).last_turns()
 
 
-def _ids(group: Group) -> tuple[int, ...]:
+def _ids(group: Group) -> Tokens:
     return group.prefix + group.continuations[-1].ids
 
 
