@@ -1,20 +1,23 @@
-"""InterCode-SQL: answer a question by querying a database, then submit the last result."""
+"""InterCode-SQL on files in Spider's layout: answer a question by querying a database, then submit the result."""
 
 import ast
 import copy
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from coach.config.data import DataConfig
+from coach.data.files import read_file
+from coach.data.records import Record
 from coach.environments import react
-from coach.environments.base import Message, Step, Task, check_split
+from coach.environments.base import Message, Step, Task, check_split, drawn_split
 from coach.environments.sql.sandbox import Limits, run
-from coach.environments.sql.spider import Question, load_questions
 from coach.errors import CoachError
 
 INSTRUCTIONS = """Answer a question by querying a read-only SQLite database. SHOW TABLES lists its tables, and DESC \
@@ -40,6 +43,22 @@ _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`""")
 _COLUMNS = """
     SELECT name, (SELECT group_concat(c.name, ', ') FROM pragma_table_info(t.name) AS c) FROM sqlite_master AS t
     WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*' ORDER BY name COLLATE NOCASE"""
+
+_TRAIN_FILES = ("train_spider.json", "train_others.json")
+_TEST_SHARE = 0.2
+# The keys of the database, the question and the gold query: Spider's, and InterCode's.
+_LAYOUTS = (("db_id", "question", "query"), ("db", "query", "gold"))
+
+
+@dataclass(frozen=True)
+class Question:
+    """One task."""
+
+    place: str
+    database: Path
+    text: str
+    gold: str
+    split: str
 
 
 class SQLEnvironment:
@@ -72,7 +91,7 @@ class SQLEnvironment:
         if databases is not None and (isinstance(databases, str) or not databases):
             raise CoachError(f"databases must be a list of one or more names, not {databases!r}")
         names = None if databases is None else tuple(databases)
-        self._questions = load_questions(Path(path).resolve(), train_file, test_file, names, validation_share)
+        self._questions = _load_questions(Path(path).resolve(), train_file, test_file, names, validation_share)
         self._limits = Limits(time_limit, int(memory_limit))
         self._show_schema, self._instructions = show_schema, instructions
         self._question: Question | None = None
@@ -199,3 +218,90 @@ def _inversions(values: np.ndarray) -> int:
         return int(np.triu(values[:, None] > values).sum())
     left, right = np.array_split(values, 2)
     return _inversions(left) + _inversions(right) + int(np.searchsorted(np.sort(right), left).sum())
+
+
+class _Row(NamedTuple):
+    """A question as its file has it, with the database by name."""
+
+    place: str
+    database: str
+    text: str
+    gold: str
+
+
+@functools.cache
+def _load_questions(
+    folder: Path, train_file: str | None, test_file: str, databases: tuple[str, ...] | None, validation_share: float
+) -> dict[Task, Question]:
+    """The questions by id. That is the index in the file that training draws from, as in IPR's expert data."""
+    if not (folder / "database").is_dir():
+        raise CoachError(f"{folder} is not in Spider's layout: it needs {test_file} and database/NAME/NAME.sqlite")
+    train_files = [train_file] if train_file else [name for name in _TRAIN_FILES if (folder / name).exists()]
+    if folder / test_file in [folder / name for name in train_files]:
+        raise CoachError(f"train and test questions come from the same file, {test_file}: name another for one of them")
+    test_share = 0.0 if train_files else _TEST_SHARE
+    rows: dict[Task, tuple[_Row, str]] = {}
+    for index, row in enumerate(_read_questions(folder, train_files or [test_file])):
+        rows[index] = row, _draw_split(row, validation_share, test_share)
+    if train_files:
+        rows |= {f"test-{index}": (row, "test") for index, row in enumerate(_read_questions(folder, [test_file]))}
+    names = {row.database for row, _ in rows.values()}
+    if unknown := sorted(set(databases or ()) - names):
+        raise CoachError(
+            f"{folder} has no question on {unknown[0]!r}: choose databases from {', '.join(sorted(names))}"
+        )
+    files = {name: _database_file(folder, name) for name in sorted(databases or names)}
+    return {
+        task: Question(row.place, files[row.database], row.text, row.gold, split)
+        for task, (row, split) in rows.items()
+        if row.database in files
+    }
+
+
+def _draw_split(row: _Row, validation_share: float, test_share: float) -> str:
+    """Spider asks most queries in two wordings. Drawing by the query keeps both in one split."""
+    query = "".join(row.gold.lower().split()).rstrip(";")
+    return drawn_split("sql", row.database, query, validation_share=validation_share, test_share=test_share)
+
+
+def _read_questions(folder: Path, names: list[str]) -> Iterator[_Row]:
+    for name in names:
+        if not (rows := [_row(record) for record in read_file(folder / name, DataConfig(), _is_key)]):
+            raise CoachError(f"{folder / name} holds no question")
+        yield from rows
+
+
+def _is_key(name: str) -> bool:
+    return any(name in keys for keys in _LAYOUTS)
+
+
+def _row(record: Record) -> _Row:
+    row = record.value if isinstance(record.value, dict) else {}
+    for keys in _LAYOUTS:
+        if all(isinstance(row.get(key), str) and row[key].strip() for key in keys):
+            return _Row(record.place, *(row[key].strip() for key in keys))
+    raise CoachError(f"{record.place}: a question needs the texts db_id, question and query, or db, query and gold")
+
+
+def _database_file(folder: Path, name: str) -> Path:
+    file = (folder / "database" / name / f"{name}.sqlite").resolve()
+    if not file.is_file():
+        raise CoachError(f"there is no database {file}: add it, or list the ones to use in `databases`")
+    if _header(file) != b"SQLite format 3\0":
+        raise CoachError(f"{file} is not a SQLite database")
+    for log in (Path(f"{file}-wal"), Path(f"{file}-journal")):
+        # Reading these would write beside the database, and leaving them out would give stale rows.
+        if log.exists() and any(_header(log)):
+            raise CoachError(
+                f"{log} holds unfinished changes: close the program that has the database open, or open and close it "
+                "once with sqlite3"
+            )
+    return file
+
+
+def _header(file: Path) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            return stream.read(16)
+    except OSError as error:
+        raise CoachError(f"{file}: cannot read the file: {error}") from None
