@@ -1,11 +1,11 @@
 """From files and lists to groups of tokens."""
 
 from coach.config.data import DataConfig
+from coach.data.dataset import load_groups, load_prompts
 from coach.data.encoder import Encoder
 from coach.data.groups import Continuation, Group, Tokens
-from coach.data.loading import load_groups, load_prompts
+from coach.data.inputs import sources
 from coach.data.rows import Prompt, Rows
-from coach.data.specs import sources
 
 __all__ = [
     "Continuation",

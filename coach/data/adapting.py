@@ -7,11 +7,10 @@ from functools import cached_property
 from itertools import count, takewhile
 from typing import Any
 
-from coach.data.messages import split_thought
-from coach.data.records import Dropped, Message, Span
-from coach.data.syntax import Syntax
-from coach.data.templates import PROBE, REPLY, USER, Tools, calling, result, trial_tool
-from coach.data.tokens import Escaper
+from coach.data.cells import Dropped
+from coach.data.messages import Message, Span, split_thought
+from coach.data.syntax import TurnSyntax
+from coach.data.templates import PROBE, REPLY, USER, Escaper, Tools, probe_call, probe_result, probe_tool
 from coach.errors import CoachError
 
 _INSTRUCTING = ("system", "developer")
@@ -31,16 +30,16 @@ class WeightedText:
     def escaped(self, escape: Escaper) -> "WeightedText":
         """As it is rendered."""
 
-        def moved(at: int) -> int:
-            return len(escape(self.text[:at]))
+        def moved(index: int) -> int:
+            return len(escape(self.text[:index]))
 
         return WeightedText(escape(self.text), [Span(moved(s.start), moved(s.end), s.weight) for s in self.spans])
 
 
-class Adapter:
+class MessageAdapter:
     """Rewrites what the template would refuse or drop, and marks typed control tokens as text."""
 
-    def __init__(self, syntax: Syntax) -> None:
+    def __init__(self, syntax: TurnSyntax) -> None:
         self._syntax, self._template = syntax, syntax.template
         self._written: dict[tuple[str, ...], bool] = {}
 
@@ -49,10 +48,14 @@ class Adapter:
         template, roles = self._template, {message["role"] for message in messages}
         messages = [_with_weighted_texts(m) if "spans" in m or "reasoning_spans" in m else m for m in messages]
         if "developer" in roles and not self._knows_developer:
-            messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in messages]
+            messages = [
+                message | {"role": "system"} if message["role"] == "developer" else message for message in messages
+            ]
         if template.system_prompt and not (messages and messages[0]["role"] in _INSTRUCTING):
             messages = [{"role": "system", "content": template.system_prompt}, *messages]
-        messages = [self._thought_apart(one) if "</think>" in one["content"] else one for one in messages]
+        messages = [
+            self._split_reasoning(message) if "</think>" in message["content"] else message for message in messages
+        ]
         if tools or "tool" in roles or any("tool_calls" in message for message in messages):
             messages, tools = self._with_tools(messages, tools, notes)
         if any(message["role"] in _INSTRUCTING for message in messages):
@@ -65,7 +68,7 @@ class Adapter:
             return {"role": message["role"], "content": escape(message["content"])}
         return escape(message) | {"weighted": [part.escaped(escape) for part in message.get("weighted", ())]}
 
-    def _thought_apart(self, message: Message) -> Message:
+    def _split_reasoning(self, message: Message) -> Message:
         """A template that reads `reasoning_content` may put a thought of its own before one left in the content."""
         if message["role"] != "assistant" or "reasoning_content" in message or not self._syntax.own_thought_marks:
             return message
@@ -75,10 +78,10 @@ class Adapter:
         return message | {"reasoning_content": thought, "content": answer}
 
     def _with_tools(self, messages: list[Message], tools: Tools, notes: set[str]) -> tuple[list[Message], Tools]:
-        spelled = not self._writes_calls and (bool(tools) or any("tool_calls" in one for one in messages))
+        calls_as_text = not self._writes_calls and (bool(tools) or any("tool_calls" in message for message in messages))
         if tools and not self._writes_tools:
             notes.add("the template has no place for tools, so they are listed in the system turn")
-            messages, tools = _described(messages, tools, _HOW_TO_CALL if spelled else ""), ()
+            messages, tools = _with_tool_list(messages, tools, _HOW_TO_CALL if calls_as_text else ""), ()
         if self._writes_calls:
             messages = _with_ids(messages)
             if any(map(_has_parallel_calls, messages)) and not self._writes_parallel_calls:
@@ -87,16 +90,16 @@ class Adapter:
                 notes.add("the template takes one call a turn, so parallel calls are made one after the other")
             if any(map(_has_all_parts, messages)) and not self._takes_all_parts:
                 notes.add("the template takes text or reasoning before a call, so the text is added to the reasoning")
-                messages = [_text_as_thought(one) if _has_all_parts(one) else one for one in messages]
+                messages = [_text_as_thought(message) if _has_all_parts(message) else message for message in messages]
         elif any("tool_calls" in message for message in messages):
             notes.add("the template has no syntax for tool calls, so they are written in coach's <tool_call> tags")
-            messages = list(map(_calls_spelled, messages))
-        writes_results = self._knows_tool if spelled else self._writes_results
+            messages = list(map(_calls_as_tags, messages))
+        writes_results = self._knows_tool if calls_as_text else self._writes_results
         if not writes_results and any(message["role"] == "tool" for message in messages):
             notes.add(
                 "the template has no syntax for tool results, so they are written in coach's <tool_response> tags"
             )
-            messages = _results_spelled(messages)
+            messages = _results_as_tags(messages)
         return messages, tools
 
     def _with_instructions(self, messages: list[Message], notes: set[str]) -> list[Message]:
@@ -107,17 +110,17 @@ class Adapter:
             leading = [leading[0] | {"content": "\n\n".join(message["content"] for message in leading)}]
         if leading and not self._writes(leading[0]["role"], "user"):
             notes.add("the template has no system turn, so its text goes into the user's turn")
-            return _folded([*leading, *rest])
+            return _fold_system_turns([*leading, *rest])
         late = {message["role"] for message in rest}.intersection(_INSTRUCTING)
         first = [message["role"] for message in leading[:1]]
         if not all(self._writes(*first, "user", "assistant", role, "user") for role in late):
             notes.add("the template has no place for a later system turn, so its text goes into the user's turn")
-            rest = _folded(rest)
+            rest = _fold_system_turns(rest)
         return [*leading, *rest]
 
     def _writes(self, *roles: str) -> bool:
         if roles not in self._written:
-            messages = [{"role": role, "content": f"{PROBE}{at}"} for at, role in enumerate(roles)]
+            messages = [{"role": role, "content": f"{PROBE}{i}"} for i, role in enumerate(roles)]
             self._written[roles] = self._template.writes(messages)
         return self._written[roles]
 
@@ -148,26 +151,26 @@ class Adapter:
 
     @cached_property
     def _writes_tools(self) -> bool:
-        return self._template.writes([USER], [trial_tool(PROBE)])
+        return self._template.writes([USER], [probe_tool(PROBE)])
 
     @cached_property
     def _writes_calls(self) -> bool:
-        return self._template.writes([USER, calling({"x": PROBE})], [trial_tool()], opening=False)
+        return self._template.writes([USER, probe_call({"x": PROBE})], [probe_tool()], opening=False)
 
     @cached_property
     def _writes_parallel_calls(self) -> bool:
-        calls = calling({"x": f"{PROBE}0"}, {"x": f"{PROBE}1"})
-        return self._template.writes([USER, calls], [trial_tool()], opening=False)
+        calls = probe_call({"x": f"{PROBE}0"}, {"x": f"{PROBE}1"})
+        return self._template.writes([USER, calls], [probe_tool()], opening=False)
 
     @cached_property
     def _takes_all_parts(self) -> bool:
-        call = calling({"x": PROBE}) | {"content": "0", "reasoning_content": "1"}
-        return self._template.writes([USER, call], [trial_tool()], opening=False)
+        call = probe_call({"x": PROBE}) | {"content": "0", "reasoning_content": "1"}
+        return self._template.writes([USER, call], [probe_tool()], opening=False)
 
     @cached_property
     def _writes_results(self) -> bool:
-        asking = calling({"x": "0"}) if self._writes_calls else REPLY
-        return self._template.writes([USER, asking, result(f"{PROBE}0")], [trial_tool()])
+        asking = probe_call({"x": "0"}) if self._writes_calls else REPLY
+        return self._template.writes([USER, asking, probe_result(f"{PROBE}0")], [probe_tool()])
 
 
 def _with_weighted_texts(message: Message) -> Message:
@@ -178,8 +181,11 @@ def _with_weighted_texts(message: Message) -> Message:
     if "reasoning_content" in message:
         holder, thought_spans = message["reasoning_content"], message.get("reasoning_spans", ())
     parts = []
-    for text, own, start in ((thought, thought_spans, holder.find(thought)), (answer, spans, content.rfind(answer))):
-        moved = (Span(max(span.start - start, 0), min(span.end - start, len(text)), span.weight) for span in own)
+    for text, part_spans, start in (
+        (thought, thought_spans, holder.find(thought)),
+        (answer, spans, content.rfind(answer)),
+    ):
+        moved = (Span(max(span.start - start, 0), min(span.end - start, len(text)), span.weight) for span in part_spans)
         parts.append(WeightedText(text, [span for span in moved if span.start < span.end]))
     return {key: value for key, value in message.items() if not key.endswith("spans")} | {"weighted": parts}
 
@@ -196,7 +202,7 @@ def _text_as_thought(message: Message) -> Message:
     return message | {"reasoning_content": f"{message['reasoning_content']}\n\n{message['content']}", "content": ""}
 
 
-def _described(messages: list[Message], tools: Sequence[dict[str, Any]], how: str) -> list[Message]:
+def _with_tool_list(messages: list[Message], tools: Sequence[dict[str, Any]], how: str) -> list[Message]:
     """List the tools at the end of the system turn."""
     text = "\n".join(filter(None, ["You have these tools:", *(_json(tool["function"]) for tool in tools), how]))
     if messages and messages[0]["role"] in _INSTRUCTING:
@@ -204,13 +210,13 @@ def _described(messages: list[Message], tools: Sequence[dict[str, Any]], how: st
     return [{"role": "system", "content": text}, *messages]
 
 
-def _calls_spelled(message: Message) -> Message:
+def _calls_as_tags(message: Message) -> Message:
     calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
-def _results_spelled(messages: list[Message]) -> list[Message]:
+def _results_as_tags(messages: list[Message]) -> list[Message]:
     """Write each run of results into one user turn."""
     written: list[Message] = []
     for previous, message in zip([None, *messages], messages, strict=False):
@@ -260,7 +266,7 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _folded(messages: list[Message]) -> list[Message]:
+def _fold_system_turns(messages: list[Message]) -> list[Message]:
     """Make each system turn a part of the user's turn beside it, or else a user's turn."""
     folded: list[Message] = []
     for previous, message in zip([None, *messages], messages, strict=False):

@@ -1,10 +1,27 @@
-"""Cutting a batch of groups into micro-batches by a token budget, and dealing them out to the ranks."""
+"""Which rows a batch has, and how it is cut into micro-batches by a token budget and split between the ranks."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
 
 from coach.data.groups import Group
+from coach.keys import permutation
+
+
+def drawn(size: int, start: int, count: int, *key: int | str) -> list[int]:
+    """The rows of draws `start` to `start + count` from `size` rows, which each epoch shuffles anew.
+
+    The order depends only on the key and the epoch, so a position in the data is one integer.
+    """
+    return [int(_epoch(size, draw // size, key)[draw % size]) for draw in range(start, start + count)]
+
+
+@lru_cache(maxsize=4)
+def _epoch(size: int, epoch: int, key: tuple[int | str, ...]) -> np.ndarray:
+    return permutation(size, *key, "order", epoch)
 
 
 @dataclass
@@ -42,31 +59,31 @@ def plan(
         pieces = list(_pieces(groups, budget, share, packed))
     pieces.sort(key=cost if packed else lambda piece: piece.longest, reverse=True)
     # Largest first, each piece goes to the least loaded rank, into the first of its micro-batches that has room.
-    hands: list[list[MicroBatch]] = [[] for _ in range(ranks)]
+    by_rank: list[list[MicroBatch]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for piece in pieces:
         rank = loads.index(min(loads))
         loads[rank] += cost(piece)
-        hand = hands[rank]
-        if (fit := next((i for i, micro in enumerate(hand) if cost(micro, piece) <= budget), None)) is None:
-            hand.append(piece)
+        queue = by_rank[rank]
+        if (fit := next((i for i, micro in enumerate(queue) if cost(micro, piece) <= budget), None)) is None:
+            queue.append(piece)
         else:
-            hand[fit] = hand[fit].joined(piece)
-    turns = max(map(len, hands))
-    return [hand + [MicroBatch() for _ in range(turns - len(hand))] for hand in hands]
+            queue[fit] = queue[fit].joined(piece)
+    steps = max(map(len, by_rank))
+    return [queue + [MicroBatch() for _ in range(steps - len(queue))] for queue in by_rank]
 
 
 def _pieces(groups: Sequence[Group], budget: float, share: float, packed: bool) -> Iterator[MicroBatch]:
     """Each group, cut into runs of continuations that cost at most `budget`, and `share` without the prefix."""
     first_row = 0
     for group in groups:
-        lengths, prefix, start = [len(own.ids) for own in group.continuations], len(group.prefix), 0
+        lengths, prefix, start = [len(each.ids) for each in group.continuations], len(group.prefix), 0
         for end in range(1, len(lengths) + 1):
             grown = lengths[start : end + 1]
             size = prefix + sum(grown) if packed else (prefix + max(grown)) * len(grown)
             if end == len(lengths) or size > budget or size - prefix > share:
-                piece, own = Group(group.prefix, group.continuations[start:end]), lengths[start:end]
+                piece, taken = Group(group.prefix, group.continuations[start:end]), lengths[start:end]
                 rows = list(range(first_row + start, first_row + end))
-                yield MicroBatch([piece], rows, prefix + sum(own), prefix + max(own))
+                yield MicroBatch([piece], rows, prefix + sum(taken), prefix + max(taken))
                 start = end
         first_row += len(lengths)

@@ -1,18 +1,84 @@
-"""A row's cells as texts, lists and objects, whether a file holds them as such or a table holds them as JSON."""
+"""A row as it was read, the limits on its size, and its cells as texts, lists and objects.
+
+A file may hold a list or an object as such, and a table holds it as JSON text.
+"""
 
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from coach.data.records import TOO_DEEP, check_size
 from coach.errors import CoachError
+
+MAX_CHARACTERS = 2**23
+MAX_COLUMNS = 10_000
+MAX_DEPTH = 64
+MAX_MESSAGES = 1000
+
+TOO_LARGE = f"the row is longer than the limit of {MAX_CHARACTERS:,} characters: split it into several"
+TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_DEPTH} levels"
 
 _MEDIA = re.compile(r"(input_)?(image|video|audio)s?(_(url|path|file)s?)?|pixel_values")
 # Python's parser needs hundreds of bytes for each character.
 _LONGEST_LITERAL = 2**19
+
+
+class Dropped(CoachError):
+    """A well-formed row that there is nothing to learn from. The message is the reason that it is counted under."""
+
+
+class Record(NamedTuple):
+    """A row as it was read, or a `Dropped` for a line that is no row. Errors about it start with `place`."""
+
+    place: str
+    value: Any
+
+
+def place(name: object, row: int, line: int | None = None) -> str:
+    """Where a row is, in words. Rows and lines count from 1."""
+    return f"{name}, row {row}" if line in (None, row) else f"{name}, row {row} (line {line})"
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    """Start the message of a `CoachError` from the block with the place of its row."""
+    try:
+        yield
+    except CoachError as error:
+        raise CoachError(f"{where}: {error}") from error.__cause__
+
+
+def check_columns(count: int) -> None:
+    """Refuse a table, or a row, that is far wider than any that holds training data."""
+    if count > MAX_COLUMNS:
+        raise CoachError(f"there are {count:,} columns, past the limit of {MAX_COLUMNS:,}: keep those that are used")
+
+
+def check_size(value: Any) -> None:
+    """Refuse a row that would take minutes to tokenise, or overflow the stack of whatever walks it."""
+    level, size = [value], 0
+    for _ in range(MAX_DEPTH + 1):
+        inner: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                size += len(item)
+            elif isinstance(item, dict):
+                inner += item.values()
+            elif isinstance(item, (list, tuple)):
+                inner += item
+            elif item is not None and not isinstance(item, (int, float)) and isinstance(item, Mapping):
+                inner += item.values()
+            if len(inner) > MAX_CHARACTERS:
+                break
+        size += len(inner)
+        if size > MAX_CHARACTERS:
+            raise CoachError(TOO_LARGE)
+        if not (level := inner):
+            return
+    raise CoachError(TOO_DEEP)
 
 
 def to_text(value: Any, what: str) -> str:
@@ -39,10 +105,10 @@ def to_list(value: Any, what: str) -> list[Any]:
 
 def to_object(value: Any, what: str) -> dict[str, Any]:
     """An object, which a table's cell holds as JSON."""
-    found = from_json(value, what) if isinstance(value, str) else value
-    if not isinstance(found, Mapping):
+    parsed = from_json(value, what) if isinstance(value, str) else value
+    if not isinstance(parsed, Mapping):
         raise CoachError(f"{what} must be a JSON object, not {brief(value)}")
-    return dict(found)
+    return dict(parsed)
 
 
 def from_json(text: str, what: str) -> Any:

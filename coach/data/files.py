@@ -6,32 +6,58 @@ ijson refuses NaN, keeps the last of two equal keys, turns half a surrogate pair
 bound on a row.
 """
 
+from __future__ import annotations
+
 import codecs
+import csv
 import gzip
+import hashlib
+import json
+import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from coach.config.data import DataConfig
-from coach.data.cells import fold
+from coach.data.cells import (
+    MAX_CHARACTERS,
+    MAX_DEPTH,
+    TOO_DEEP,
+    TOO_LARGE,
+    Dropped,
+    Record,
+    check_columns,
+    fold,
+    naming,
+    place,
+)
 from coach.data.columns import CHOSEN, CONVERSATIONS, HISTORIES, REJECTED, TOOLS
-from coach.data.json_files import read_json
-from coach.data.records import MAX_DEPTH, Dropped, Record, place
-from coach.data.tables import read_table
-from coach.data.text_files import lines
 from coach.errors import CoachError
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 
 MAX_EXPANSION = 500
 MAX_BLANK_ROWS = 2**20
-"""One after another. It is as many rows as a spreadsheet has."""
+"""The most blank rows in a run. It is as many rows as a spreadsheet has."""
 
-_ANY_ARCHIVE_MAY_HOLD = 2**24
-_SAMPLED = 2**18
+_ALWAYS_ALLOWED_BYTES = 2**24
+_SAMPLED_BYTES = 2**18
 # The columns that hold messages or schemas.
 _NESTED = {*CONVERSATIONS, *CHOSEN, *REJECTED, *HISTORIES, *TOOLS, "prompt", "completion"}
+
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_HEADER_WITHIN = 30
+_DELIMITERS = ",;\t|"
+_CHUNK = 2**16
+_LONGEST_LITERAL = len("\\ud83d\\ude00")
+# Files that were joined end to end have a byte-order mark where each began.
+_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 def format_of(path: Path) -> str | None:
@@ -44,11 +70,11 @@ def read_file(path: Path, config: DataConfig, is_column: Callable[[str], bool]) 
     """The rows of a file, one at a time. `is_column` tells a table's header from a title above it."""
     if not (suffix := format_of(path)):
         raise CoachError(f"{path}: cannot tell the format: the name must end in {', '.join(FORMATS)}, or that and .gz")
-    packed = path.suffix.lower() == ".gz"
-    opener: Callable[..., IO[Any]] = gzip.open if packed else open
+    compressed = path.suffix.lower() == ".gz"
+    opener: Callable[..., IO[Any]] = gzip.open if compressed else open
     encoding = "utf-8-sig" if codecs.lookup(config.encoding).name == "utf-8" else config.encoding
     try:
-        if packed:
+        if compressed:
             _check_expansion(path)
         if suffix == ".parquet":
             from coach.data.parquet_files import read_parquet
@@ -61,7 +87,9 @@ def read_file(path: Path, config: DataConfig, is_column: Callable[[str], bool]) 
             if suffix == ".txt":
                 yield from _without_long_gap(_read_text(file, path))
             elif suffix in (".csv", ".tsv"):
-                yield from _without_long_gap(read_table(file, path, is_column, usual="\t" if suffix == ".tsv" else ","))
+                yield from _without_long_gap(
+                    _read_table(file, path, is_column, usual="\t" if suffix == ".tsv" else ",")
+                )
             else:
                 yield from read_json(file, path)
     except UnicodeError as error:
@@ -70,22 +98,31 @@ def read_file(path: Path, config: DataConfig, is_column: Callable[[str], bool]) 
         raise CoachError(f"{path}: cannot read the file: {error}") from None
 
 
-def read_dataset(dataset: Any, name: object, config: DataConfig) -> Iterator[Record]:
+def file_digest(path: Path) -> str:
+    """A hash of a file's bytes. Its size and modification time would not do: an edit can leave both as they were."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise CoachError(f"{path}: cannot read the file: {error}") from None
+
+
+def read_dataset(dataset: Dataset, name: object, config: DataConfig) -> Iterator[Record]:
     """The rows of a `datasets.Dataset`, as its features decode them."""
     return _arrow_records(dataset if dataset.format["type"] == "custom" else dataset.with_format(None), name, config)
 
 
 def _read_text(file: IO[str], path: Path) -> Iterator[Record]:
     name = str(path)
-    for number, line in enumerate(lines(file, path), 1):
+    for number, line in enumerate(_lines(file, path), 1):
         yield Record(place(name, number), line.removesuffix("\n") if line.strip() else Dropped("blank"))
 
 
 def _check_expansion(path: Path) -> None:
-    """Refuse an archive whose start is packed as no text is. Reading its rows to find that out would take minutes."""
-    with path.open("rb") as packed, gzip.open(packed) as file:
-        while packed.tell() < _SAMPLED and file.read(2**20):
-            if file.tell() > max(MAX_EXPANSION * packed.tell(), _ANY_ARCHIVE_MAY_HOLD):
+    """Refuse an archive that is compressed far more than text can be, before minutes go into reading its rows."""
+    with path.open("rb") as compressed, gzip.open(compressed) as file:
+        while compressed.tell() < _SAMPLED_BYTES and file.read(2**20):
+            if file.tell() > max(MAX_EXPANSION * compressed.tell(), _ALWAYS_ALLOWED_BYTES):
                 raise CoachError(
                     f"{path}: the file unpacks to more than the limit of {MAX_EXPANSION} times its size, so it holds "
                     "little but repeats. If that is meant, unpack it first"
@@ -105,7 +142,7 @@ def _without_long_gap(records: Iterable[Record]) -> Iterator[Record]:
 
 def _arrow_records(rows: Iterable[dict[str, Any]], name: object, config: DataConfig) -> Iterator[Record]:
     """Arrow gives every object of a column the keys of all the others, as nulls, which a template would print."""
-    mapped = {fold(theirs) for ours, theirs in config.columns.items() if ours in _NESTED}
+    mapped = {fold(column) for part, column in config.columns.items() if part in _NESTED}
     name, nested = str(name), None
     for number, row in enumerate(rows, 1):
         if nested is None:
@@ -121,3 +158,208 @@ def _without_nulls(value: Any, depth: int = MAX_DEPTH) -> Any:
     if isinstance(value, dict) and depth:
         return {key: _without_nulls(item, depth - 1) for key, item in value.items() if item is not None}
     return [_without_nulls(item, depth - 1) for item in value] if isinstance(value, list) and depth else value
+
+
+def _check_decoded(text: str, path: Path, line: int) -> None:
+    """Refuse text, starting on `line`, that holds bytes which the encoding does not have."""
+    if ("\0" in text or not text.isascii()) and (match := _UNDECODED.search(text)):
+        line += text.count("\n", 0, match.start())
+        raise CoachError(
+            f"{path}, line {line}: the byte 0x{ord(match[0]) & 0xFF:02x} is not text in the encoding that the file is "
+            "read with. Save it as UTF-8, or name its --encoding, such as cp1252 or utf-16"
+        )
+
+
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    """The lines of a file, with their ends."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+        _check_decoded(line, path, number)
+        if len(line) > MAX_CHARACTERS:
+            raise CoachError(f"{path}, line {number}: {TOO_LARGE}")
+        yield line
+
+
+def _read_table(file: IO[str], path: Path, is_column: Callable[[str], bool], *, usual: str) -> Iterator[Record]:
+    """The rows of a CSV or TSV file, as dicts of texts. `usual` is the delimiter that the file's suffix suggests."""
+    rest = _lines(file, path)
+    top = list(islice(rest, _HEADER_WITHIN))
+    if not any(line.strip() for line in top):
+        return
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    with naming(f"{path}, line 1"):
+        check_columns(1 + max(map(top[0].count, _DELIMITERS)))
+    start, delimiter = _find_header(top, path, is_column, usual)
+    for number in range(start):
+        yield Record(f"{path}, line {number + 1}", Dropped("above the header"))
+    # A space at the start of a cell matters to a tokenizer, unless the header shows that it belongs to the delimiter.
+    spaced = all(cell.startswith(" ") for cell in top[start].split(delimiter)[1:]) and delimiter in top[start]
+    reader = csv.reader(chain(top[start:], rest), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    where = f"{path}, line {start + 1}"
+    try:
+        header = _column_names(next(reader), where)
+        name, number = str(path), 1
+        where = place(name, number, start + reader.line_num + 1)
+        for cells in reader:
+            yield Record(where, _table_row(header, cells, where, delimiter))
+            number += 1
+            where = place(name, number, start + reader.line_num + 1)
+    except csv.Error as error:
+        raise CoachError(
+            f"{where}: broken quoting ({error}). A cell that starts with a quote must end with one, and double any "
+            "inside it"
+        ) from None
+
+
+def _find_header(top: list[str], path: Path, is_column: Callable[[str], bool], usual: str) -> tuple[int, str]:
+    """The first line with the most known column names, and the delimiter that shows them."""
+
+    def cells(number: int, delimiter: str) -> list[str]:
+        return list(filter(None, next(csv.reader([top[number]], delimiter=delimiter, skipinitialspace=True), [])))
+
+    def known(option: tuple[int, str]) -> int:
+        return sum(map(is_column, set(cells(*option))))
+
+    best = max(((number, delimiter) for number in range(len(top)) for delimiter in (usual, *_DELIMITERS)), key=known)
+    start, delimiter = best
+    # Directly below a line of the same width, one known word is more likely a cell that says "question" than a header.
+    if not known(best) or (known(best) == 1 and start and len(cells(start - 1, delimiter)) == len(cells(*best)) > 1):
+        first = next(line for line in top if line.strip()).strip()
+        raise CoachError(
+            f"{path}, line 1: no header with a known column, such as prompt, question or text; the file starts with "
+            f"{first[:80]!r}. Put a header on the first line, or map its names: --columns '{{question: NAME}}'"
+        )
+    return best
+
+
+def _column_names(cells: list[str], where: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    with naming(where):
+        check_columns(len(names))
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise CoachError(f"{where}: the header has {twice[0]!r} twice: rename one")
+    return names
+
+
+def _table_row(header: list[str], cells: list[str], where: str, delimiter: str) -> dict[str, str] | Dropped:
+    if not any(cell.strip() for cell in cells):
+        return Dropped("blank")
+    if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+        raise CoachError(
+            f"{where}: the row has {len(cells)} cells and the header {len(header)}. Give every row the header's "
+            f"cells, and put a cell that contains {delimiter!r} or a line break in double quotes"
+        )
+    row = {name: cell for name, cell in zip_longest(header, cells) if name}
+    return Dropped("repeated header") if all(name == cell.strip(" \ufeff") for name, cell in row.items()) else row
+
+
+class _Decimal(float):
+    """A number that still reads `1.50` where it is used as text."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Decimal, (self.text,)
+
+
+def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise CoachError(f"the key {Counter(keys).most_common(1)[0][0]!r} occurs twice in one object: keep one")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicate_keys, parse_float=_Decimal)
+
+
+def read_json(file: IO[str], path: Path) -> Iterator[Record]:
+    """JSON Lines or a JSON list, whatever the suffix. Each top-level value is a row, or a list of rows."""
+    stream = _JsonStream(file, path)
+    while first := stream.peek():
+        if first != "[":
+            yield stream.row()
+            continue
+        stream.skip()
+        while stream.peek() not in ("]", ""):
+            yield stream.row()
+            if stream.peek() == ",":
+                stream.skip()
+            elif stream.peek() not in ("]", ""):
+                raise CoachError(f"{stream.next_place()}: broken JSON: a comma is missing before this row")
+        if not stream.peek():
+            raise CoachError(f"{stream.next_place()}: the file ends before its list does: it may have been cut off")
+        stream.skip()
+
+
+class _JsonStream:
+    """A window on the file that grows until it holds a whole row."""
+
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._path, self._name = file, path, str(path)
+        self._text = ""
+        self._pos = self._rows = 0
+        self._line = 1
+
+    def next_place(self) -> str:
+        return place(self._name, self._rows + 1, self._line)
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end of the file."""
+        skipped = 0
+        while True:
+            end = _SPACE.match(self._text, self._pos).end()  # type: ignore[union-attr]
+            if (skipped := skipped + end - self._pos) > MAX_CHARACTERS:
+                raise CoachError(
+                    f"{self.next_place()}: more than the limit of {MAX_CHARACTERS:,} blank characters come before this "
+                    "row: remove them"
+                )
+            self._move(end)
+            if self._pos < len(self._text) or not self._read_more():
+                return self._text[self._pos : self._pos + 1]
+
+    def skip(self) -> None:
+        self._pos += 1
+
+    def row(self) -> Record:
+        where = self.next_place()
+        while not (decoded := self._decode(where)):
+            pass
+        self._rows += 1
+        self._move(decoded[1])
+        return Record(where, decoded[0])
+
+    def _decode(self, where: str) -> tuple[Any, int] | None:
+        """The next value and its end, or None after reading more of it."""
+        try:
+            return _DECODER.raw_decode(self._text, self._pos)
+        except json.JSONDecodeError as error:
+            line = self._line + self._text.count("\n", self._pos, error.pos)
+            unfinished = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_LITERAL
+            if unfinished and len(self._text) - self._pos > MAX_CHARACTERS:
+                raise CoachError(f"{where}: {TOO_LARGE}") from None
+            if unfinished and self._read_more():
+                return None
+            excerpt = error.doc[error.pos : error.pos + 20]
+            cause = f"{error.msg.removesuffix(' at')} at {repr(excerpt) if excerpt else 'the end of the file'}"
+            raise CoachError(f"{where}: broken JSON on line {line}: {cause}") from None
+        except RecursionError:
+            raise CoachError(f"{where}: {TOO_DEEP}") from None
+        except ValueError as error:
+            raise CoachError(f"{where}: {error}") from None
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._pos, to)
+        self._pos = to
+
+    def _read_more(self) -> bool:
+        rest = self._text[self._pos :]
+        # Doubling keeps the repeated attempts at a long row linear in its length.
+        more = self._file.read(max(_CHUNK, len(rest)))
+        _check_decoded(more, self._path, self._line + rest.count("\n"))
+        self._text, self._pos = rest + more, 0
+        return bool(more)

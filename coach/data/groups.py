@@ -31,16 +31,20 @@ class _ArrayTuple(Sequence[N]):
     def __new__(cls, values: Iterable[N] = ()) -> Self:
         if type(values) is cls:
             return values
-        self = object.__new__(cls)
         if isinstance(values, np.ndarray) and values.ndim == 1 and np.can_cast(values.dtype, cls._typecode):
-            self._array = array(cls._typecode, values.astype(cls._typecode, copy=False).tobytes())
-            return self
+            return cls._wrap(array(cls._typecode, values.astype(cls._typecode, copy=False).tobytes()))
         try:
             if not isinstance(values, (list, tuple, array)):
                 values = values.tolist() if hasattr(values, "tolist") else list(values)
-            self._array = array(cls._typecode, values)
+            return cls._wrap(array(cls._typecode, values))
         except (TypeError, OverflowError) as error:
             raise CoachError(f"{cls._expected}: {error}") from None
+
+    @classmethod
+    def _wrap(cls, values: array) -> Self:
+        """Without a copy, for an array that nothing else refers to."""
+        self = object.__new__(cls)
+        self._array = values
         return self
 
     def tolist(self) -> list[N]:
@@ -67,19 +71,19 @@ class _ArrayTuple(Sequence[N]):
     @overload
     def __getitem__(self, index: slice) -> Self: ...
     def __getitem__(self, index: int | slice) -> N | Self:
-        return type(self)(self._array[index]) if type(index) is slice else self._array[index]
+        return self._wrap(self._array[index]) if type(index) is slice else self._array[index]
 
     def __add__(self, other: Self | tuple[N, ...]) -> Self:
         if not isinstance(other, (tuple, type(self))):
             return NotImplemented
-        return type(self)(self._array + type(self)(other)._array)
+        return self._wrap(self._array + type(self)(other)._array)
 
     def __radd__(self, other: tuple[N, ...]) -> Self:
         # Python tries this first for `some_list += tokens`, which must go on to extend the list.
         return type(self)(other) + self if isinstance(other, tuple) else NotImplemented
 
     def __mul__(self, times: int) -> Self:
-        return type(self)(self._array * times)
+        return self._wrap(self._array * times)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, tuple):
@@ -200,3 +204,13 @@ class Group:
     def last_turns(self) -> "Group":
         """With the last continuation of each completion: the whole conversation, which a reward model scores."""
         return Group(self.prefix, [completion[-1] for completion in self.completions], labels=self.labels)
+
+
+def shared_length(*sequences: Sequence[object]) -> int:
+    """How many items the sequences have in common at their start."""
+    shortest = min(map(len, sequences))
+    if all(sequence[:shortest] == sequences[0][:shortest] for sequence in sequences[1:]):
+        return shortest
+    return next(
+        i for i, (first, *others) in enumerate(zip(*sequences, strict=False)) if others != [first] * len(others)
+    )

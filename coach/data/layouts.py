@@ -1,6 +1,7 @@
-"""Recognises a row's layout from its columns, and reads it as an example."""
+"""Recognises a row's layout from its columns, and reads it as an example: a prompt and its completions."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,19 +17,27 @@ from coach.data.columns import (
     REJECTED,
     REPLIES,
     SETTINGS,
-    Columns,
+    ColumnMapping,
     Row,
+    is_verl,
+    open_request,
+    prompt_of,
+    template_kwargs_of,
+    tools_of,
+    with_system,
 )
+from coach.data.groups import shared_length
 from coach.data.marks import LABELS, number_in, weight_by
-from coach.data.messages import decoded, has_turns, to_content, to_messages
-from coach.data.pairs import after_prompt, is_dialogue, opens_reply, split_dialogues, split_messages, split_texts
-from coach.data.prompt_parts import is_verl, open_request, prompt_of, template_kwargs_of, tools_of, with_system
-from coach.data.records import Content, Example, Message, Span
+from coach.data.messages import Content, Example, Message, Span, decoded, has_turns, to_content, to_messages
 from coach.errors import CoachError
+
+_ASSISTANT = "\n\nAssistant:"
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
+_HUMAN_TURN = re.compile(r"\n\nHuman:.*?(?:\n\nAssistant:|\Z)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedRow:
     """A row's layout, its example, and the columns that rewards get."""
 
     layout: str
@@ -40,13 +49,13 @@ class Reading:
     """The row marks its reply as one not to imitate."""
 
 
-class Layouts:
+class RowParser:
     """Reads rows under one mapping of column names."""
 
     def __init__(self, config: DataConfig) -> None:
-        self._columns = Columns(config.columns)
+        self._columns = ColumnMapping(config.columns)
         self._templated = bool(config.chat_template or config.system_prompt or config.chat_template_kwargs)
-        self._summaries = summaries.Summaries(config)
+        self._summaries = summaries.SummaryReader(config)
         self.mapped_seen: set[str] = set()
         """The mapped names that some row had."""
 
@@ -64,7 +73,7 @@ class Layouts:
         rest = {key: cell for key, cell in value.items() if key not in header.labels}
         return rest or value, {key: value[key] for key in columns}
 
-    def read(self, value: Any) -> Reading:
+    def read(self, value: Any) -> ParsedRow:
         """Read a dict, a text or a conversation."""
         if isinstance(value, (str, list, tuple)):
             value = {"text" if isinstance(value, str) else "messages": value}
@@ -85,7 +94,7 @@ class Layouts:
         columns = {name: value[key] for name, key in header.named.items() if name not in used}
         if header.mapped:  # a reward finds a mapped column under the file's name too
             columns |= {key: value[key] for name, key in header.mapped.items() if name not in used}
-        return Reading(layout, example, columns, row.unread(), bool(rejecting))
+        return ParsedRow(layout, example, columns, row.unread(), bool(rejecting))
 
     def _example(self, row: Row, source: str | None) -> tuple[str, Example]:
         cells, mapped = row.cells, row.header.mapped
@@ -125,10 +134,10 @@ class Layouts:
         before = set(row.read)
         prompt = prompt_of(row, source) if source else None
         if isinstance(chosen, str) and isinstance(rejected, str):
-            if prompt is None and is_dialogue(chosen) and is_dialogue(rejected):
-                return "hh-rlhf dialogues", split_dialogues(chosen, rejected, as_messages=self._templated)
+            if prompt is None and _is_dialogue(chosen) and _is_dialogue(rejected):
+                return "hh-rlhf dialogues", _split_dialogues(chosen, rejected, as_messages=self._templated)
             if prompt is None:
-                return "pairs with an implicit prompt", split_texts(chosen, rejected)
+                return "pairs with an implicit prompt", _split_texts(chosen, rejected)
         elif isinstance(chosen, str) or isinstance(rejected, str):
             raise CoachError(f"{better} and {worse} must both be texts, or both be messages")
         elif prompt is None or _repeats(
@@ -136,9 +145,9 @@ class Layouts:
         ):
             if prompt and not _texts(prompt) <= _texts(chosen + rejected):
                 row.read = before
-            shared, sides = split_messages(chosen, rejected)
+            shared, sides = _split_messages(chosen, rejected)
             return "pairs with an implicit prompt", Example(with_system(row, shared), sides)
-        return f"{PROMPTS.get(str(source), source)} pairs", after_prompt(prompt, sides, may_prefill=source == "prompt")
+        return f"{PROMPTS.get(str(source), source)} pairs", _after_prompt(prompt, sides, may_prefill=source == "prompt")
 
 
 def _other_source(row: Row, column: str | None) -> str | None:
@@ -148,8 +157,8 @@ def _other_source(row: Row, column: str | None) -> str | None:
     if "input" in row.cells:
         open_request(row)
     others = [name for name in row.filled(OTHER_PROMPTS) if is_text(row.cells[name]) or has_turns(row.cells[name])]
-    found = next(iter(row.filled(PROMPTS) or others), column)
-    return column if (column, found) == ("instruction", "input") and is_text(row.cells["input"]) else found
+    source = next(iter(row.filled(PROMPTS) or others), column)
+    return column if (column, source) == ("instruction", "input") and is_text(row.cells["input"]) else source
 
 
 def _prompt_and_reply(row: Row, source: str) -> tuple[str, Example]:
@@ -161,12 +170,12 @@ def _prompt_and_reply(row: Row, source: str) -> tuple[str, Example]:
     if not (reply := row.first(REPLIES, blank_last=source != "prompt")):
         if source in CONVERSATIONS:
             return layout, Example(prompt, [[]], whole=True)
-        return layout, Example(prompt, prefill=source == "prompt" and opens_reply(prompt, []))
+        return layout, Example(prompt, prefill=source == "prompt" and _opens_reply(prompt, []))
     if layout in ("prompt", "question", *OTHER_PROMPTS):
         layout += f" and {reply}"
     completions = [_reply(row, reply, source)]
     if source == "prompt":
-        return layout, Example(prompt, completions, prefill=opens_reply(prompt, completions))
+        return layout, Example(prompt, completions, prefill=_opens_reply(prompt, completions))
     return layout, Example(prompt, completions, whole=not isinstance(prompt, str))
 
 
@@ -249,3 +258,89 @@ def _rejects(row: Row, mark: str, source: str | None, example: Example) -> bool:
     if weight in (0, 1):
         row.read.add(mark)
     return weight == 0
+
+
+def _split_texts(chosen: str, rejected: str) -> Example:
+    """The prompt is what both start with. A space at its end goes to the sides, as in a word's token."""
+    prompt = chosen[: shared_length(chosen, rejected)].removesuffix(" ")
+    # The replies may start alike too, so the question is taken to end with its mark or its line.
+    opening = re.split(r"(?<=\?)|\n", prompt.lstrip(), maxsplit=1)[0]
+    return Example(prompt, [chosen[len(prompt) :], rejected[len(prompt) :]], opening=opening)
+
+
+def _split_messages(chosen: list[Message], rejected: list[Message]) -> tuple[list[Message], list[Content]]:
+    """The prompt and the sides. The prompt is the turns that both start with, leaving each side at least one."""
+    shared = shared_length(chosen[:-1], rejected[:-1])
+    while shared and chosen[shared - 1]["role"] == "assistant":
+        shared -= 1
+    return chosen[:shared], [chosen[shared:], rejected[shared:]]
+
+
+def _after_prompt(prompt: Content, sides: list[Content], *, may_prefill: bool) -> Example:
+    """A pair whose prompt has its own column. A whole reply at the prompt's end is what the sides stand in for."""
+    if isinstance(prompt, str):
+        return Example(prompt, sides)
+    chosen, rejected = sides
+    if not isinstance(chosen, str) and not isinstance(rejected, str):
+        shared, rests = _split_messages(chosen, rejected)
+        for asked in (prompt, _without_reply(prompt, rests)):
+            if shared and asked[-len(shared) :] == shared:
+                return Example(asked, rests)
+    if not all(map(_is_reply, sides)):
+        return Example(prompt, sides)
+    if may_prefill and _opens_reply(prompt, sides) and not any(_ends_in(prompt, side) for side in sides):
+        return Example(prompt, sides, prefill=True)
+    return Example(_without_reply(prompt, sides), sides)
+
+
+def _opens_reply(prompt: Content, completions: Sequence[Any]) -> bool:
+    """Whether the prompt's last message is the start of a reply, which the completions continue."""
+    if isinstance(prompt, str) or not prompt or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
+        return False
+    return all(map(_is_reply, completions))
+
+
+def _is_dialogue(text: str) -> bool:
+    """Whether the text is a dialogue as hh-rlhf writes them."""
+    return text.lstrip().startswith("Human:") and _ASSISTANT in text
+
+
+def _split_dialogues(chosen: str, rejected: str, *, as_messages: bool) -> Example:
+    """The prompt ends at the last `Assistant:` that both share. Human turns after it are context."""
+    if as_messages:
+        return Example(*_split_messages(_turns(chosen), _turns(rejected)))
+    mark = chosen.rfind(_ASSISTANT, 0, shared_length(chosen, rejected))
+    end = mark + len(_ASSISTANT) if mark >= 0 else 0
+    sides = [chosen[end:], rejected[end:]]
+    spans = [[Span(*turn.span(), 0.0) for turn in _HUMAN_TURN.finditer(side)] for side in sides]
+    return Example(chosen[:end], sides, spans=spans, opening=_SPEAKER.split(chosen, maxsplit=2)[2])
+
+
+def _is_reply(side: Any) -> bool:
+    """Whether the assistant speaks first in it. What is not messages is the assistant's, or an answer for a reward."""
+    first = side[0] if isinstance(side, list) and side else None
+    return not isinstance(first, dict) or first.get("role", "assistant") == "assistant"
+
+
+def _ends_in(prompt: list[Message], side: Content) -> bool:
+    return prompt[-1]["content"].strip() == side.strip() if isinstance(side, str) else prompt[-len(side) :] == side
+
+
+def _without_reply(prompt: list[Message], sides: list[Content]) -> list[Message]:
+    if not prompt or prompt[-1]["role"] != "assistant":
+        return prompt
+    lengths = [len(side) for side in sides if not isinstance(side, str) and _ends_in(prompt, side)]
+    return prompt[: -max(lengths, default=1)]
+
+
+def _turns(dialogue: str) -> list[Message]:
+    parts = _SPEAKER.split(dialogue)[1:]
+    turns: list[Message] = []
+    for speaker, text in zip(parts[::2], parts[1::2], strict=True):
+        role = "user" if speaker == "Human" else "assistant"
+        # Replies sometimes quote a speaker's mark, and many templates insist that roles alternate.
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += f"\n\n{speaker}:{text}"
+        else:
+            turns.append({"role": role, "content": text.removeprefix(" ")})
+    return turns

@@ -56,17 +56,17 @@ def weight_by(mark: str, cell: Any) -> float | None:
 
 def pop_marks(fields: dict[str, Any], what: str) -> dict[str, float]:
     """Take the marks out of a message or a block, and give the weight of each."""
-    found = {}
+    weights = {}
     for mark in [key for key in fields if key in MARKS]:
         if (weight := weight_by(mark, fields[mark])) is not None:
-            found[mark] = weight
+            weights[mark] = weight
             del fields[mark]
         elif mark in _WEIGHTS:
             raise CoachError(
                 f"{what} has the {mark} {brief(fields[mark])}: use 1 to train on it, 0 not to, or another number "
                 "above 0 to weight it"
             )
-    return found
+    return weights
 
 
 def combined(marks: Mapping[str, float]) -> float:

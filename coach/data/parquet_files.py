@@ -9,11 +9,11 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
 
-from coach.data.records import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, check_columns, naming
+from coach.data.cells import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, check_columns, naming
 from coach.errors import CoachError
 
 MAX_EXPANSION = 10_000
-_ANY_FILE_MAY_HOLD = 2**28
+_ALWAYS_ALLOWED_BYTES = 2**28
 _BATCH_ROWS, _BATCH_BYTES = 256, 2**25
 # A larger part of a column is ordinary data, and measuring it would hold all of it in memory.
 _MEASURED_UP_TO = 2**24
@@ -38,21 +38,21 @@ def read_parquet(file: IO[bytes], path: Path) -> Iterator[dict[str, Any]]:
         raise CoachError(f"{path}: {TOO_DEEP}") from None
 
 
-def _batch_sizes(file: IO[bytes], metadata: Any, path: Path) -> Iterator[tuple[int, int]]:
+def _batch_sizes(file: IO[bytes], metadata: pyarrow.parquet.FileMetaData, path: Path) -> Iterator[tuple[int, int]]:
     """Each row group's number, and how many of its rows to unpack at once."""
-    texts = [at for at in range(metadata.num_columns) if metadata.schema.column(at).physical_type == "BYTE_ARRAY"]
+    texts = [i for i in range(metadata.num_columns) if metadata.schema.column(i).physical_type == "BYTE_ARRAY"]
     packed = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=texts, arrow_extensions_enabled=False)
-    allowed, total = max(MAX_EXPANSION * path.stat().st_size, _ANY_FILE_MAY_HOLD), 0
+    allowed, total = max(MAX_EXPANSION * path.stat().st_size, _ALWAYS_ALLOWED_BYTES), 0
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
-        chunks, rows = [group.column(at) for at in range(group.num_columns)], max(group.num_rows, 1)
+        chunks, rows = [group.column(i) for i in range(group.num_columns)], max(group.num_rows, 1)
         size, largest = sum(chunk.total_uncompressed_size + chunk.num_values for chunk in chunks), 1
-        for chunk in (chunks[at] for at in texts):
+        for chunk in (chunks[i] for i in texts):
             if "DELTA_BYTE_ARRAY" in chunk.encodings:  # each text may repeat all of the one before
                 largest = max(largest, chunk.total_uncompressed_size)
             elif _is_measurable(chunk) and total + size <= allowed and size <= 4 * MAX_CHARACTERS * rows:
                 column = packed.read_row_group(number, [chunk.path_in_schema], use_threads=False).column(0)
-                for lengths in (one for part in column.chunks for one in _lengths(part)):
+                for lengths in (array for part in column.chunks for array in _lengths(part)):
                     size += pyarrow.compute.sum(lengths).as_py() or 0
                     largest = max(largest, pyarrow.compute.max(lengths).as_py() or 0)
         if size > 4 * MAX_CHARACTERS * rows:  # a character has at most four bytes
@@ -65,12 +65,12 @@ def _batch_sizes(file: IO[bytes], metadata: Any, path: Path) -> Iterator[tuple[i
         yield number, min(max(_BATCH_BYTES // max(largest, size // rows), 1), _BATCH_ROWS)
 
 
-def _is_measurable(chunk: Any) -> bool:
+def _is_measurable(chunk: pyarrow.parquet.ColumnChunkMetaData) -> bool:
     plain = not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
     return plain and chunk.has_dictionary_page and chunk.total_compressed_size <= _MEASURED_UP_TO
 
 
-def _lengths(array: Any) -> Iterator[Any]:
+def _lengths(array: pyarrow.Array) -> Iterator[pyarrow.Array]:
     """The number of bytes in each text of an array, which holds each distinct one once."""
     if isinstance(array, pyarrow.DictionaryArray):
         yield pyarrow.compute.binary_length(array.dictionary).take(array.indices)
@@ -81,7 +81,7 @@ def _lengths(array: Any) -> Iterator[Any]:
         yield from _lengths(array.values)
 
 
-def _decoded(value: Any, kind: Any) -> Any:
+def _decoded(value: Any, kind: pyarrow.DataType) -> Any:
     """`datasets` saves a field that has several types, such as a content that is text or blocks, as JSON."""
     if value is None:
         return None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from coach.config.data import DataConfig, SupervisedDataConfig
 from coach.data.cells import to_text
-from coach.data.records import Example, Span
+from coach.data.messages import Example, Span
 from coach.errors import CoachError
 
 
@@ -34,7 +34,7 @@ MARK = "[SUMMARY] "
 _WORD = re.compile(r"\w+")
 
 
-class Summaries:
+class SummaryReader:
     """Writes the prompt, and weights the words of the goal that the actions contain."""
 
     def __init__(self, config: DataConfig) -> None:

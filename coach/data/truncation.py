@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from coach.config.data import DataConfig
-from coach.data.groups import Continuation, Group
-from coach.data.pairs import shared_length
-from coach.data.records import Dropped
-from coach.data.report import Report
+from coach.data.cells import Dropped
+from coach.data.groups import Continuation, Group, Tokens, shared_length
+from coach.data.rows import Report
 from coach.errors import CoachError
 
 
@@ -31,7 +30,7 @@ class Lengths:
         origin = "max_length" if config.max_length else "the model's limit"
         return cls(config.max_length or limit, config.max_prompt_length, origin)
 
-    def fit_prompt(self, ids: tuple[int, ...], bos: tuple[int, ...], report: Report) -> tuple[int, ...]:
+    def fit_prompt(self, ids: Tokens, bos: tuple[int, ...], report: Report) -> Tokens:
         """A prompt that leaves room for a response."""
         kept = _end_of(ids, self.prompt, bos)
         if self.row and len(kept) >= self.row:
@@ -49,21 +48,21 @@ class Lengths:
         `pair` says that the completions are judged as wholes: the sides of a pair, or completions with labels.
         """
         has_sides = pair and group.labels in ((), (True, False))
-        if not all(any(one.weights) for one in group.continuations):
+        if not all(any(each.weights) for each in group.continuations):
             raise Dropped("no trained token")
-        if has_sides and _same(group):
+        if has_sides and _has_equal_sides(group):
             raise Dropped("both sides are the same")
         fitted = group
         if self.prompt and len(group.prefix) > self.prompt:
             fitted = replace(group, prefix=_end_of(group.prefix, self.prompt, bos))
         cuts = ["prompt over max_prompt_length"] * (fitted is not group)
-        if self.row and len(fitted.prefix) + max(len(one.ids) for one in fitted.continuations) > self.row:
+        if self.row and len(fitted.prefix) + max(len(each.ids) for each in fitted.continuations) > self.row:
             whole = _with_shared_context(fitted, self.row, bos, pair=has_sides)
             prefix = _end_of(whole.prefix, _context_kept(whole, self.row, bos, pair=pair), bos)
             fitted = Group.of(
-                prefix, [self._start_of(one, self.row - len(prefix)) for one in whole.completions], group.labels
+                prefix, [self._start_of(each, self.row - len(prefix)) for each in whole.completions], group.labels
             )
-            if has_sides and _same(fitted):
+            if has_sides and _has_equal_sides(fitted):
                 raise Dropped(f"both sides are the same within {self.origin}")
             cuts += [f"oldest context, to fit {self.origin}"] * (len(prefix) < len(whole.prefix))
             cuts += [f"longer than {self.origin}"] * (fitted.continuations != whole.continuations)
@@ -72,11 +71,11 @@ class Lengths:
 
     def _start_of(self, completion: Sequence[Continuation], room: int) -> list[Continuation]:
         """No EOS is put on a reply that is cut: that would teach the model to stop in the middle."""
-        ends = [len(one.ids) if len(one.ids) <= room else _trained_end(one.weights[:room]) for one in completion]
+        ends = [len(each.ids) if len(each.ids) <= room else _trained_end(each, room) for each in completion]
         if not any(ends):
             raise Dropped(f"no trained token within {self.origin}")
         return [
-            Continuation(one.ids[:end], one.weights[:end]) for one, end in zip(completion, ends, strict=True) if end
+            Continuation(each.ids[:end], each.weights[:end]) for each, end in zip(completion, ends, strict=True) if end
         ]
 
 
@@ -87,8 +86,8 @@ def _context_kept(group: Group, limit: int, bos: tuple[int, ...], *, pair: bool)
     what makes one side better may lie anywhere.
     """
     context, least = len(group.prefix), _least_context(len(group.prefix), limit, bos)
-    first = max(_first_reply_end(completion[0].weights) for completion in group.completions)
-    longest = max(_trained_end(one.weights) for one in group.continuations)
+    first = max(_first_reply_end(completion[0]) for completion in group.completions)
+    longest = max(_trained_end(each) for each in group.continuations)
     if not pair and context + first <= limit:
         return context
     if least + longest <= limit:
@@ -108,17 +107,19 @@ def _with_shared_context(group: Group, limit: int, bos: tuple[int, ...], *, pair
 
     A pair learns nothing from the start that its sides share, so that is context too where it crowds out the rest.
     """
-    ends = [_trained_end(one.weights) for one in group.continuations]
-    shared = shared_length(*(one.ids[: end - 1] for one, end in zip(group.continuations, ends, strict=True)))
+    ends = [_trained_end(each) for each in group.continuations]
+    shared = shared_length(*(each.ids[: end - 1] for each, end in zip(group.continuations, ends, strict=True)))
     crowded = _least_context(len(group.prefix), limit, bos) + max(ends) > limit
     helps = _least_context(len(group.prefix) + shared, limit, bos) + max(ends) - shared <= limit or shared > limit // 4
     if not (pair and crowded and helps):
-        shared = min(shared, *(_trained_start(one.weights) for one in group.continuations))
-    rests = tuple(Continuation(one.ids[shared:], one.weights[shared:]) for one in group.continuations)
+        shared = min(shared, *(int(each.trained[0]) for each in group.continuations))
+    if not shared:
+        return group
+    rests = tuple(Continuation(each.ids[shared:], each.weights[shared:]) for each in group.continuations)
     return replace(group, prefix=group.prefix + group.continuations[0].ids[:shared], continuations=rests)
 
 
-def _end_of(ids: tuple[int, ...], length: int | None, bos: tuple[int, ...]) -> tuple[int, ...]:
+def _end_of(ids: Tokens, length: int | None, bos: tuple[int, ...]) -> Tokens:
     """The end of a prompt holds the question and opens the reply. The BOS stays before it."""
     if not length or len(ids) <= length:
         return ids
@@ -126,18 +127,18 @@ def _end_of(ids: tuple[int, ...], length: int | None, bos: tuple[int, ...]) -> t
     return head + ids[len(head) - length :]
 
 
-def _same(pair: Group) -> bool:
-    chosen, rejected = ([one.ids for one in side] for side in pair.completions)
+def _has_equal_sides(pair: Group) -> bool:
+    chosen, rejected = ([each.ids for each in side] for side in pair.completions)
     return chosen == rejected
 
 
-def _trained_start(weights: Sequence[float]) -> int:
-    return next((at for at, weight in enumerate(weights) if weight), len(weights))
+def _trained_end(continuation: Continuation, within: int | None = None) -> int:
+    """The position after the last trained token, among all or the first `within`. It is 0 if there is none."""
+    trained = continuation.trained
+    count = len(trained) if within is None else trained.searchsorted(within)
+    return int(trained[count - 1]) + 1 if count else 0
 
 
-def _trained_end(weights: Sequence[float]) -> int:
-    return len(weights) - _trained_start(weights[::-1])
-
-
-def _first_reply_end(weights: Sequence[float]) -> int:
-    return next((at for at in range(_trained_start(weights), len(weights)) if not weights[at]), len(weights))
+def _first_reply_end(continuation: Continuation) -> int:
+    """The position after the first run of trained tokens."""
+    return (continuation.weights + (0.0,)).index(0, continuation.trained[0])  # noqa: RUF005

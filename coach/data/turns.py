@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from coach.data.adapting import Adapter
-from coach.data.records import Dropped, Message, Span
-from coach.data.shapes import Kind, Shapes, Trial
-from coach.data.syntax import Syntax
-from coach.data.templates import PROBE, REPLY, USER, Template, Tools
-from coach.data.tokens import PieceEncoder
+from coach.data.adapting import MessageAdapter
+from coach.data.cells import Dropped
+from coach.data.messages import Message, Span
+from coach.data.syntax import MessageShape, ProbeResult, TemplateProber, TurnSyntax
+from coach.data.templates import PROBE, REPLY, USER, ChatTemplate, PieceEncoder, Tools
 
 _CHECKED_FROM = 4
-"""From so many turns on, a conversation is longer than its trial, so its first turn is also rendered alone."""
+"""From so many turns on, a conversation is longer than its probe, so its first turn is also rendered alone."""
 
 
 @dataclass
@@ -50,20 +49,22 @@ class _Turn(NamedTuple):
     extends: bool
 
 
-class Turns:
+class TurnTokenizer:
     """Tokenises conversations under one template. What a user should know about a row is added to `notes`."""
 
-    def __init__(self, template: Template, eos: str) -> None:
+    def __init__(self, template: ChatTemplate, eos: str) -> None:
         self.template, self._tokens = template, template.tokens
-        self.syntax = Syntax(template, eos)
-        self.adapt, self._shapes = Adapter(self.syntax), Shapes(self.syntax)
+        self.syntax = TurnSyntax(template, eos)
+        self.adapt, self._prober = MessageAdapter(self.syntax), TemplateProber(self.syntax)
 
     def prompt(self, messages: list[Message], tools: Tools, notes: set[str], *, prefill: bool = False) -> str:
         """The text after which the model writes. With `prefill`, the last message is the start of its turn."""
         if prefill and (thinking := self._within_thought(messages, tools, notes)):
             return thinking
         messages, tools = self.adapt(messages, tools, notes)
-        self._trial([*map(Kind.of, messages[: -1 if prefill else None]), Kind("assistant")], tools, [], notes)
+        self._checked_probe(
+            [*map(MessageShape.of, messages[: -1 if prefill else None]), MessageShape("assistant")], tools, [], notes
+        )
         return self.template.render(messages, tools, opening=not prefill, prefill=prefill)
 
     def encode(
@@ -76,7 +77,7 @@ class Turns:
         """
         messages, tools = self.adapt(messages, tools, notes)
         replies = self.syntax.replies_among([message["role"] for message in messages])
-        trained = [at for at in replies if messages[at].get("weight", 1)]
+        trained = [i for i in replies if messages[i].get("weight", 1)]
         sequences: list[Weighted] = []
         untrained = 0
         for turn in self._turns(messages[: trained[-1] + 1], tools, trained, notes) if trained else ():
@@ -130,32 +131,39 @@ class Turns:
         reply, _ = self.syntax.reply(*self.adapt([*messages[:-1], whole], tools, notes), context)
         return context + reply.partition(PROBE)[0] if PROBE in reply else None
 
-    def _trial(self, kinds: list[Kind], tools: Tools, trained: list[int], notes: set[str]) -> Trial:
-        trial = self._shapes.trial(kinds, bool(tools))
-        learned = {kinds[at] for at in trained}
-        if trial.dropped or learned & trial.lost_calls:
-            raise Dropped(trial.dropped or "the chat template leaves out a tool call")
-        notes.update(*(trial.notes.get(kind, ()) for kind in learned))
-        return trial
+    def _checked_probe(
+        self, kinds: list[MessageShape], tools: Tools, trained: list[int], notes: set[str]
+    ) -> ProbeResult:
+        probe = self._prober.probe(kinds, bool(tools))
+        learned = {kinds[i] for i in trained}
+        if probe.dropped or learned & probe.lost_calls:
+            raise Dropped(probe.dropped or "the chat template leaves out a tool call")
+        notes.update(*(probe.notes.get(kind, ()) for kind in learned))
+        return probe
 
     def _turns(self, messages: list[Message], tools: Tools, trained: list[int], notes: set[str]) -> Iterator[_Turn]:
-        kinds = list(map(Kind.of, messages))
-        if prompt := self._trial(kinds, tools, trained, notes).generation_prompt:
-            text, own = (
+        kinds = list(map(MessageShape.of, messages))
+        if prompt := self._checked_probe(kinds, tools, trained, notes).generation_prompt:
+            text, positions = (
                 self.template.render(messages, tools),
-                [at for at, one in enumerate(kinds) if at and one.role == "assistant"],
+                [i for i, kind in enumerate(kinds) if i and kind.role == "assistant"],
             )
-            found = self._shapes.split(text, prompt, kinds)
-            if found and (len(own) < _CHECKED_FROM or self._begins(text, messages, tools, own[0], found[0])):
-                return _joined(text, dict(zip(own, found, strict=True)), trained)
-        return self._one_by_one(messages, tools, trained)
+            replies = self._prober.split(text, prompt, kinds)
+            if replies and (
+                len(positions) < _CHECKED_FROM
+                or self._first_turn_matches(text, messages, tools, positions[0], replies[0])
+            ):
+                return _turns_in_text(text, dict(zip(positions, replies, strict=True)), trained)
+        return self._render_each_turn(messages, tools, trained)
 
-    def _begins(self, text: str, messages: list[Message], tools: Tools, at: int, found: tuple[int, str, str]) -> bool:
+    def _first_turn_matches(
+        self, text: str, messages: list[Message], tools: Tools, index: int, reply: tuple[int, str, str]
+    ) -> bool:
         """A template may rewrite only what lies far back."""
-        turn = next(self._one_by_one(messages, tools, [at]))
-        return text.startswith(turn.context) and found == (len(turn.context), turn.reply, turn.stop)
+        turn = next(self._render_each_turn(messages, tools, [index]))
+        return text.startswith(turn.context) and reply == (len(turn.context), turn.reply, turn.stop)
 
-    def _one_by_one(self, messages: list[Message], tools: Tools, trained: list[int]) -> Iterator[_Turn]:
+    def _render_each_turn(self, messages: list[Message], tools: Tools, trained: list[int]) -> Iterator[_Turn]:
         written = stop = ""
         for index in trained:
             context = self.template.render(messages[:index], tools, opening=True)
@@ -188,9 +196,9 @@ def completed(prefill: Message, rest: Message) -> Message:
     return prefill | rest | {"content": prefill["content"] + rest["content"]}
 
 
-def _joined(text: str, found: dict[int, tuple[int, str, str]], trained: list[int]) -> Iterator[_Turn]:
+def _turns_in_text(text: str, replies: dict[int, tuple[int, str, str]], trained: list[int]) -> Iterator[_Turn]:
     end = 0
     for index in trained:
-        start, reply, stop = found[index]
+        start, reply, stop = replies[index]
         yield _Turn(index, text[end:start], reply, stop, index != trained[0])
         end = start + len(reply)

@@ -2,8 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coach.data import Continuation, Group
-from coach.data.batching import plan
-from coach.data.order import drawn
+from coach.data.batching import drawn, plan
 
 
 def group(prefix, lengths, mark=0):

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from coach import CoachError
-from coach.data import arrow
+from coach.data import cache as arrow_cache
 from coach.data.preparing import Preparer
 from tests.data.helpers import CHATML, chat, chat_tokenizer, groups, jsonl, prompts, texts
 
@@ -18,8 +18,8 @@ from tests.data.helpers import CHATML, chat, chat_tokenizer, groups, jsonl, prom
 @pytest.fixture
 def builds(monkeypatch):
     """The names of the sources that were tokenised."""
-    names, write = [], arrow.write
-    monkeypatch.setattr(arrow, "write", lambda *args: names.append(args[-1]) or write(*args))
+    names, write = [], arrow_cache.write_rows
+    monkeypatch.setattr(arrow_cache, "write_rows", lambda *args: names.append(args[-1]) or write(*args))
     return names
 
 
@@ -81,7 +81,7 @@ def test_a_cache_that_cannot_be_written_names_the_variable(path, plain, monkeypa
 
 
 def build(path, log, die=False):
-    write = arrow.write
+    write = arrow_cache.write_rows
 
     def slow(*args):
         with log.open("a") as file:
@@ -93,7 +93,7 @@ def build(path, log, die=False):
         return report
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(arrow, "write", slow)
+        patch.setattr(arrow_cache, "write_rows", slow)
         assert [row.content[0]["content"] for row in prompts(path, chat_tokenizer(None))] == ["a", "c"]
 
 
@@ -121,8 +121,8 @@ def test_a_process_killed_halfway_neither_blocks_nor_misleads(path, tmp_path, ca
 @pytest.fixture
 def workers(monkeypatch):
     """All but the first row go to two workers, a few rows at a time."""
-    monkeypatch.setattr(arrow, "SERIAL_SECONDS", 0)
-    monkeypatch.setattr(arrow, "_CHUNK_BYTES", 400)
+    monkeypatch.setattr(arrow_cache, "SERIAL_SECONDS", 0)
+    monkeypatch.setattr(arrow_cache, "_CHUNK_BYTES", 400)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
 
 

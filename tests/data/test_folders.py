@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from coach import CoachError
-from coach.data.specs import Source
+from coach.data.inputs import Source
 
 
 def folder_of(root, *names):

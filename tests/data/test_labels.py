@@ -6,7 +6,7 @@ import pytest
 
 from coach import CoachError
 from coach.data import Continuation, DataConfig, Group, load_groups, sources
-from coach.data.loading import natural_kind
+from coach.data.dataset import natural_kind
 from tests.data.helpers import chat, chat_tokenizer, groups, jsonl, shown
 
 ROW = {"prompt": "the film was", "completion": " good"}

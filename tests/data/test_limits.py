@@ -21,10 +21,10 @@ resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 from coach import CoachError
 from coach.data import DataConfig
 from coach.data.inputs import inputs_of
-from coach.data.layouts import Layouts
-from coach.data.records import Dropped, check_size
+from coach.data.layouts import RowParser
+from coach.data.cells import Dropped, check_size
 for spec in sys.argv[1:]:
-    layouts, outcome = Layouts(DataConfig()), "read"
+    layouts, outcome = RowParser(DataConfig()), "read"
     try:
         for _, value in inputs_of(spec, "data")[0].records(DataConfig(), layouts.is_column):
             if not isinstance(value, Dropped):

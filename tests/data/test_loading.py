@@ -15,7 +15,7 @@ import torch
 
 from coach import CoachError
 from coach.data import DataConfig, Prompt, load_groups, load_prompts, sources
-from coach.data.specs import Source
+from coach.data.inputs import Source
 from coach.keys import permutation
 from tests.data.helpers import chat, chat_tokenizer, groups, jsonl, prompts
 

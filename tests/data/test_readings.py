@@ -12,10 +12,10 @@ import pytest
 
 from coach import CoachError
 from coach.data import DataConfig
+from coach.data.cells import Dropped, Record
 from coach.data.inputs import inputs_of
-from coach.data.layouts import Layouts
-from coach.data.messages import to_messages
-from coach.data.records import Dropped, Example, Record, Span
+from coach.data.layouts import RowParser
+from coach.data.messages import Example, Span, to_messages
 from tests.data.helpers import chat, chat_tokenizer, groups, jsonl, shown, texts
 
 ASKED = chat("a")
@@ -29,7 +29,7 @@ def cases(name):
 
 
 def read(row, **settings):
-    return Layouts(DataConfig(**settings)).read(row)
+    return RowParser(DataConfig(**settings)).read(row)
 
 
 def said(text="", **more):
@@ -370,7 +370,7 @@ def saved(rows, folder):
 
 @pytest.mark.parametrize("name", FILES)
 def test_the_layouts_read_the_same_however_they_are_saved(tmp_path, name):
-    layouts = Layouts(DataConfig())
+    layouts = RowParser(DataConfig())
     expected = [(one.layout, one.example, one.unread, one.rejected) for one in map(layouts.read, FILES[name])]
     for data in saved(FILES[name], tmp_path):
         records = inputs_of(data, "data")[0].records(DataConfig(), layouts.is_column)

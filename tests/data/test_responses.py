@@ -5,8 +5,7 @@ from copy import deepcopy
 
 import pytest
 
-from coach.data import DataConfig
-from coach.data.examples import ExampleEncoder
+from coach.data import DataConfig, Encoder
 from tests.data.helpers import chat_tokenizer
 from tests.data.published import TOOLS, published
 
@@ -25,7 +24,7 @@ def hermes(name, arguments):
 
 def parsed(name, text, context=""):
     tokenizer = chat_tokenizer("chatml") if name == "listed" else published(name) if isinstance(name, str) else name
-    encoder = ExampleEncoder(tokenizer, DataConfig(chat_template=LISTED if name == "listed" else None))
+    encoder = Encoder(tokenizer, DataConfig(chat_template=LISTED if name == "listed" else None))
     message = encoder.parser.parse(text, context, TOOLS)
     calls = [tuple(call["function"].values()) for call in message.get("tool_calls", ())]
     return message["content"], "invalid" if message.get("invalid_tool_call") else calls

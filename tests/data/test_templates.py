@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from coach.data import DataConfig, Encoder
-from coach.data.examples import ExampleEncoder
-from coach.data.records import Example
-from coach.data.shapes import Shapes
-from coach.data.templates import Template
+from coach.data.messages import Example
+from coach.data.syntax import TemplateProber
+from coach.data.templates import ChatTemplate
 from tests.data.helpers import chat, chat_tokenizer, groups, prompts, shown, texts
 from tests.data.published import (
     ASKED,
@@ -106,7 +105,7 @@ def check_turn(tokenizer, messages, at, context, turn, notes, stops):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_grid_is_trained_on_as_the_template_writes_it_and_read_back(name):
     tokenizer, stops = published(name), stops_of(name)
-    encoder = ExampleEncoder(tokenizer, DataConfig())
+    encoder = Encoder(tokenizer, DataConfig())
     assert encoder.turns.syntax.stops == {*stops, "<eos>"}
     for messages in GRID.values():
         turns, notes = encoded(encoder, messages)
@@ -149,7 +148,7 @@ def check_arguments(encoder):
 
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "olmo3_instruct", "gemma4", "lfm2_2_5"])
 def test_tags_that_are_special_tokens_change_no_text(name):
-    usual, special = (ExampleEncoder(published(name, flag), DataConfig()) for flag in (False, True))
+    usual, special = (Encoder(published(name, flag), DataConfig()) for flag in (False, True))
     assert [encoded(special, messages) for messages in GRID.values()] == [encoded(usual, one) for one in GRID.values()]
 
 
@@ -257,14 +256,16 @@ def test_one_rendering_gives_what_one_for_each_turn_does(name, monkeypatch):
     rows = [{"messages": (messages := random_conversation(draw)), "tools": tools_of(messages)} for _ in range(12)]
     rows += [{"messages": chat(*"abcdefghij")}]
     quick = list(groups(rows, tokenizer))
-    monkeypatch.setattr(Shapes, "split", lambda *_: None)
+    monkeypatch.setattr(TemplateProber, "split", lambda *_: None)
     assert quick == list(groups(rows, tokenizer))
 
 
 def rendered_messages(monkeypatch, rows, tokenizer, **settings):
-    sizes, render = [], Template.render
+    sizes, render = [], ChatTemplate.render
     with monkeypatch.context() as patch:
-        patch.setattr(Template, "render", lambda *args, **kwargs: sizes.append(len(args[1])) or render(*args, **kwargs))
+        patch.setattr(
+            ChatTemplate, "render", lambda *args, **kwargs: sizes.append(len(args[1])) or render(*args, **kwargs)
+        )
         return groups(rows, tokenizer, **settings), sum(sizes)
 
 

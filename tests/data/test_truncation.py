@@ -3,8 +3,8 @@
 import pytest
 
 from coach.data import Continuation, Group
-from coach.data.records import Dropped
-from coach.data.report import Report
+from coach.data.cells import Dropped
+from coach.data.rows import Report
 from coach.data.truncation import Lengths
 
 CONTEXT, END = "oldest context, to fit max_length", "longer than max_length"

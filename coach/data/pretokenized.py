@@ -1,15 +1,14 @@
-"""Rows that are tokenised already, in the columns that TRL and ColossalChat write."""
+"""Rows and prompts that are token ids already, in the columns that TRL and ColossalChat write."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate, pairwise
 from math import inf
+from numbers import Number
 from typing import Any
 
-from coach.data.cells import brief, fold, is_blank, refuse_media, to_list
-from coach.data.groups import Continuation, Group
+from coach.data.cells import Dropped, brief, fold, is_blank, refuse_media, to_list
+from coach.data.groups import Continuation, Group, shared_length
 from coach.data.marks import MARKS, number_in, weight_by
-from coach.data.pairs import shared_length
-from coach.data.records import Dropped
 from coach.errors import CoachError
 
 _IGNORED = -100
@@ -36,7 +35,7 @@ def groups_of_ids(row: Any, *, pairs: bool) -> list[Group] | None:
         return None
     refuse_media(row, "the row")
     if "row" in parts:
-        return [_group([one], 0) for one in _unpacked(parts["row"])]
+        return [_group([sequence], 0) for sequence in _unpacked(parts["row"])]
     prompt = _weighted(parts.pop("prompt"))[0] if "prompt" in parts else []
     sides = [_after(prompt, part) for part in parts.values()]
     marked = any(key not in ("input_ids", "attention_mask") for part in parts.values() for key in part)
@@ -50,7 +49,7 @@ def is_id_pair(row: Any) -> bool:
     return bool(_parts(row, pairs=True))
 
 
-def beside_ids(row: Mapping[Any, Any], *, pairs: bool) -> tuple[list[str], bool]:
+def other_columns(row: Mapping[Any, Any], *, pairs: bool) -> tuple[list[str], bool]:
     """The filled columns of a tokenised row that go unread, and whether one says not to train on the row."""
     read = {name for part in _parts(row, pairs).values() for name, _ in part.values()}
     others = {name: _weight_of_row(fold(name), row[name], pairs) for name in row if name not in read}
@@ -69,15 +68,15 @@ def _parts(row: Any, pairs: bool) -> dict[str, _Part]:
     if not isinstance(row, Mapping) or _ID_COLUMNS.isdisjoint(map(fold, row)):
         return {}
     cells = {fold(name): (name, cell) for name, cell in row.items() if not is_blank(cell)}
-    found = {part: {key: cells[name] for name, key in names.items() if name in cells} for part, names in _PARTS.items()}
-    found = {part: fields for part, fields in found.items() if "input_ids" in fields}
-    if "row" in found and not pairs:
+    parts = {part: {key: cells[name] for name, key in names.items() if name in cells} for part, names in _PARTS.items()}
+    parts = {part: fields for part, fields in parts.items() if "input_ids" in fields}
+    if "row" in parts and not pairs:
         # As in TRL, labels stand in the place of the masks.
-        labelled = "labels" in found["row"]
-        return {"row": {key: cell for key, cell in found["row"].items() if not (labelled and key in _MASKS)}}
+        labelled = "labels" in parts["row"]
+        return {"row": {key: cell for key, cell in parts["row"].items() if not (labelled and key in _MASKS)}}
     for sides in [("chosen", "rejected")] if pairs else [("chosen", "rejected"), ("completion",)]:
-        if all(side in found for side in sides):
-            return {part: found[part] for part in ("prompt", *sides) if part in found}
+        if all(side in parts for side in sides):
+            return {part: parts[part] for part in ("prompt", *sides) if part in parts}
     return {}
 
 
@@ -85,12 +84,12 @@ def _weighted(part: _Part) -> _Weighted:
     """The ids with their weights, without those that the attention mask hides."""
     column, cell = part["input_ids"]
     ids = to_list(cell, column)
-    if not all(type(one) is int and one >= 0 for one in ids):
+    if not all(type(token) is int and token >= 0 for token in ids):
         raise CoachError(f"{column} must be a list of whole numbers from 0, not {brief(cell)}")
     weights = [1.0] * len(ids)
     if "labels" in part:
         labels = _numbers(*part["labels"], len(ids), lowest=_IGNORED)
-        if wrong := [at for at, label in enumerate(labels) if label not in (_IGNORED, ids[at])]:
+        if wrong := [i for i, label in enumerate(labels) if label not in (_IGNORED, ids[i])]:
             raise CoachError(
                 f"{part['labels'][0]} has {labels[wrong[0]]} at position {wrong[0]}, where {column} has "
                 f"{ids[wrong[0]]}. Each label must be the id at its own position, or {_IGNORED}: do not shift them"
@@ -101,13 +100,13 @@ def _weighted(part: _Part) -> _Weighted:
             weights = [weight * bit for weight, bit in zip(weights, _numbers(*part[key], len(ids)), strict=True)]
     if "attention_mask" not in part:
         return ids, weights
-    kept = [at for at, bit in enumerate(_numbers(*part["attention_mask"], len(ids))) if bit]
-    return [ids[at] for at in kept], [weights[at] for at in kept]
+    kept = [i for i, bit in enumerate(_numbers(*part["attention_mask"], len(ids))) if bit]
+    return [ids[i] for i in kept], [weights[i] for i in kept]
 
 
 def _numbers(column: str, cell: Any, count: int, lowest: int = 0) -> list[Any]:
     numbers = to_list(cell, column)
-    if not all(isinstance(one, int | float) and lowest <= one < inf for one in numbers):
+    if not all(isinstance(number, int | float) and lowest <= number < inf for number in numbers):
         raise CoachError(f"{column} must be a list of numbers from {lowest}, not {brief(cell)}")
     if len(numbers) != count:
         raise CoachError(f"{column} has {len(numbers):,} entries for {count:,} ids: give it one for each")
@@ -139,8 +138,41 @@ def _group(sequences: list[_Weighted], untrained: int) -> Group:
     """The prefix is what all start with, up to the first trained token. Nothing predicts the very first."""
     if any(len(ids) < 2 for ids, _ in sequences):
         raise Dropped("no trained token")
-    first = min(next((at for at, weight in enumerate(weights) if weight), len(weights)) for _, weights in sequences)
+    first = min(next((i for i, weight in enumerate(weights) if weight), len(weights)) for _, weights in sequences)
     if not (cut := min(shared_length(*(ids[:-1] for ids, _ in sequences)), max(first, untrained, 1))):
         raise CoachError("the two sides start with different ids: start both with their prompt, or with the BOS")
     continuations = tuple(Continuation(tuple(ids[cut:]), tuple(weights[cut:])) for ids, weights in sequences)
     return Group(tuple(sequences[0][0][:cut]), continuations)
+
+
+def is_ids(value: Any) -> bool:
+    """Whether a row is a tensor, an array or a list of numbers, or has them as its `input_ids`."""
+    if isinstance(value, Mapping):
+        return (ids := value.get("input_ids")) is not None and not (isinstance(ids, str) and not ids)
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], Number)
+    return hasattr(value, "tolist") and not isinstance(value, str)
+
+
+def ids_of(ids: Any, mask: Any = None) -> tuple[int, ...]:
+    """The ids that the mask keeps. Without one, all: a pad id is often also the EOS."""
+    ids, mask = (part.tolist() if hasattr(part, "tolist") else part for part in (ids, mask))
+    if isinstance(ids, str):
+        ids, mask = to_list(ids, "input_ids"), to_list(mask, "attention_mask") if mask else None
+    if not isinstance(ids, list | tuple) or not all(hasattr(token, "__index__") and token >= 0 for token in ids):
+        raise CoachError(f"a prompt of ids must be a list of whole numbers from 0, not {brief(ids)}")
+    if mask is not None and len(mask) != len(ids):
+        raise CoachError(f"the prompt has {len(ids)} ids, but its attention_mask has {len(mask)} entries")
+    if not (kept := tuple(int(token) for i, token in enumerate(ids) if mask is None or mask[i])):
+        raise CoachError("the prompt has no tokens")
+    return kept
+
+
+def tokenize_with_callable(tokenizer: Callable[[list[Any]], Any], prompt: Any) -> tuple[int, ...]:
+    """The ids that the callable gives a batch of one, so that they cannot depend on a prompt's neighbours."""
+    batch = tokenizer([prompt])
+    if not isinstance(batch, Mapping) or len(batch.get("input_ids", ())) != 1:
+        raise CoachError(
+            f"the tokenizer must return input_ids and attention_mask with a row for each prompt, not {brief(batch)}"
+        )
+    return ids_of(batch["input_ids"][0], batch["attention_mask"][0] if "attention_mask" in batch else None)

@@ -7,9 +7,8 @@ import pytest
 
 from coach import CoachError
 from coach.data import Continuation, Group
-from coach.data.id_prompts import ids_of
-from coach.data.id_rows import beside_ids, groups_of_ids, is_id_pair
-from coach.data.records import Dropped
+from coach.data.cells import Dropped
+from coach.data.pretokenized import groups_of_ids, ids_of, is_id_pair, other_columns
 from tests.data.helpers import chat_tokenizer, groups, prompts
 
 IDS = [1, 2, 3, 4]
@@ -57,7 +56,7 @@ def test_pairs_of_ids(row):
         assert is_id_pair(form)
         assert groups_of_ids(form, pairs=True) == [group([1, 2], ([3, 4], [1, 1]), ([5], [1]))]
         assert groups_of_ids(form, pairs=False) == [group([1, 2], ([3, 4], [1, 1]))]
-        assert beside_ids(form | {"margin": 0.5, "note": None}, pairs=True) == (["margin"], False)
+        assert other_columns(form | {"margin": 0.5, "note": None}, pairs=True) == (["margin"], False)
 
 
 def test_other_rows_are_left_to_the_layouts():
