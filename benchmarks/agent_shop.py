@@ -16,9 +16,9 @@ from typing import Any
 import yaml
 
 from coach import exit_on_error
+from coach.agents.config import AgentCommand
 from coach.agents.results import standard_error
-from coach.cli import agent
-from coach.config.commands.training import AgentCommand
+from coach.cli.train import agent
 
 Recipe = dict[str, Any]
 Rewards = list[float]
@@ -38,7 +38,7 @@ def rewards(folder: Path, number: int) -> Rewards:
 def run(recipe: Recipe, folder: Path) -> Rewards:
     """`coach agent`. Gives the rewards of the round that is best on the validation tasks."""
     settings: Recipe = recipe | {"output": str(folder)}
-    agent.run(AgentCommand(**settings))
+    agent(AgentCommand(**settings))
     return rewards(folder, read(folder / "results.json")["best_round"])
 
 

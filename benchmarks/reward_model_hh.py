@@ -16,7 +16,7 @@ from coach.keys import permutation
 from coach.models import RewardModel, load_tokenizer
 from coach.strategies import NaiveStrategy, OptimizerConfig, make_optimizer
 from coach.trainers import RewardModelTrainer, evaluate_pairs
-from coach.trainers.intervals import proportion
+from coach.trainers.evaluation import proportion
 
 LENGTHS: dict[str, Any] = {"max_prompt_length": 64, "max_length": 160}
 

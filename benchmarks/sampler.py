@@ -13,9 +13,10 @@ from benchmarks.against_trl.__main__ import spread
 from benchmarks.against_trl.workloads import WORKLOADS, rows_of
 from coach.config.rollouts import SamplingConfig
 from coach.models import Actor, load_tokenizer
-from coach.sampling.sampler import ActorSampler, Request
+from coach.sampling import ActorSampler, Request
+from coach.sampling.sampler import sample
 from coach.strategies import StrategyConfig, make_strategy
-from coach.strategies.precision import DTYPES
+from coach.strategies.hardware import DTYPES
 
 
 def main() -> None:
@@ -24,15 +25,17 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     args, strategy = parser.parse_args(), make_strategy(StrategyConfig())
     tokenizer, new = load_tokenizer(args.pretrain), workload.response[1]
-    sampler = ActorSampler(strategy.prepare(Actor.from_pretrained(args.pretrain)), SamplingConfig(), strategy.world)
+    sampler = ActorSampler(actor := strategy.prepare(Actor.from_pretrained(args.pretrain)))
     plain = AutoModelForCausalLM.from_pretrained(args.pretrain, dtype=DTYPES[strategy.precision]).to(strategy.device)
     rows, ours, theirs = rows_of(workload, tokenizer, args.steps), [], []
     for start in range(0, len(rows), workload.rows):
         prompts = [row["prompt"] for row in rows[start : start + workload.rows] for _ in range(workload.samples)]
-        requests = [Request(tuple(ids), key, new) for key, ids in enumerate(tokenizer(prompts)["input_ids"])]
+        requests = [
+            Request(key, ids, key, new, actor.stop_ids) for key, ids in enumerate(tokenizer(prompts)["input_ids"])
+        ]
         inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt").to(strategy.device)
         began = time.perf_counter()
-        sampler.sample(requests)
+        sample(sampler, requests, SamplingConfig(), strategy.world)
         between = time.perf_counter()
         with torch.no_grad():
             plain.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=new).cpu()

@@ -43,6 +43,18 @@ def load_plugin(spec: str) -> Any:
     return found
 
 
+def load_function(
+    setting: str, spec: str | Callable[..., Any], built_in: Mapping[str, Callable[..., Any]]
+) -> Callable[..., Any]:
+    """The function that a setting's value `spec` is or names: one of `built_in`, or `file.py:function`."""
+    if callable(spec):
+        return spec
+    if spec not in built_in and not is_plugin(spec):
+        choices = f"{'from ' * (len(built_in) > 1)}{', '.join(built_in)}"
+        raise CoachError(f"unknown {setting} {spec!r}: choose {choices}, or give file.py:function")
+    return built_in.get(spec) or load_plugin(spec)
+
+
 def plugin_module(spec: str) -> tuple[ModuleType, str]:
     """The module and the name in `file.py:name`. A file runs once unless it changes, and can import its neighbours."""
     file, _, name = spec.rpartition(":")

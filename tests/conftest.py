@@ -27,9 +27,9 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_pause_before_retries():
-    from coach.rewards import calling
+    from coach.rewards import base
 
-    calling.PAUSES = (0,)
+    base.PAUSES = (0,)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from coach.cli.flags import parse_settings
-from coach.config.commands.training import SFTCommand
+from coach.cli.main import settings_of
 from tests import toy
 from tests.cli.test_eval import Letters
 from tests.cli.test_offline import coach, column
@@ -65,6 +65,6 @@ def test_the_recipe_for_summaries_weights_its_tokens_and_is_scored(example, tmp_
 
 def test_the_published_recipe_for_summaries_is_valid():
     found = parse_settings(
-        SFTCommand, [f"--config={ROOT}/examples/recipes/summaries_paper.yaml"], prog="", description=""
+        settings_of("sft")[0], [f"--config={ROOT}/examples/recipes/summaries_paper.yaml"], prog="", description=""
     )
     assert (found.lr, found.adam_beta2, found.warmup_steps) == (1e-5, 0.95, 1000)

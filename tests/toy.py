@@ -77,6 +77,18 @@ def toy_run(kind, strategy, family="gpt2", *, lora_rank=0, checkpoint=False, rew
     return trainer, partial(trainer.fit, rows_for(kind))
 
 
+def experience_of(prompts, reward=even_share, *, actor=None, critic=None, reference=None, **settings):
+    """What PPO's first step makes of `prompts`."""
+    strategy, recorder = strategy_named("naive"), Recorder()
+    (actor, optim), (critic, critic_optim) = strategy.prepare(
+        with_adam(actor or Actor(tiny_model("gpt2"))), with_adam(critic or Critic(tiny_model("gpt2")))
+    )
+    settings = {"batch_size": len(prompts), "max_steps": 1, "progress": False, "callbacks": [recorder]} | settings
+    trainer = trainers.PPOTrainer(strategy, actor, critic, reward, reference, optim, critic_optim, **settings)
+    trainer.fit(prompts)
+    return recorder.experiences[0]
+
+
 class Recorder(Callback):
     """Keeps each step's metrics and each update's batch."""
 

@@ -11,7 +11,7 @@ from benchmarks.against_trl.workloads import PPO_EPOCHS, Workload
 from coach.data import Group
 from coach.models import families
 from coach.strategies import NaiveStrategy
-from coach.strategies.precision import DTYPES
+from coach.strategies.hardware import DTYPES
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any
 
+from coach.agents.config import IPRConfig
 from coach.agents.records import actions_in
 from coach.agents.tasks import Tasks
-from coach.config.agent import IPRConfig
 from coach.data.cells import brief, fold
 from coach.data.inputs import inputs_of
 from coach.data.messages import to_messages

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from coach.config.agent import IPRConfig
+from coach.agents.config import IPRConfig
 from coach.config.training import FREE_ON_RESUME
 from coach.errors import CoachError
-from coach.runs import checkpoint, exports, files, logs
-from coach.runs.card import Card
+from coach.runs import checkpoint, exports, files
+from coach.runs.exports import Card
 from coach.runs.folder import RunFolder
 from coach.runs.settings import as_stored
 from coach.strategies import signals
@@ -98,7 +98,7 @@ class StageFolder:
             self._world.once(lambda: files.remove(self.path / _PARTS))
             began, self._clock = self._clock, time.monotonic()
             timed = {"stage": name, "seconds": self._clock - began}
-            self._world.once(lambda: logs.append(self.path / logs.STAGES, [timed]))
+            self._world.once(lambda: files.append_rows(self.path / files.STAGES, [timed]))
             rows = f"{len(content):,} rows, " if isinstance(content, list) else ""
             self._say(f"Wrote {name} ({rows}{self._clock - began:.1f} s)")
         return self.read(name)
@@ -160,9 +160,9 @@ class StageFolder:
         """Write the logs of the first `rounds` rounds as one, in which the steps count on."""
 
         def text() -> str:
-            paths = {number: self.path / f"round-{number}/training" / logs.METRICS for number in range(rounds)}
+            paths = {number: self.path / f"round-{number}/training" / files.METRICS for number in range(rounds)}
             lines = [(n, line) for n, path in paths.items() if path.exists() for line in path.read_bytes().splitlines()]
             rows = (json.loads(line) | {"step": step, "round": n} for step, (n, line) in enumerate(lines, 1))
             return "".join(json.dumps(row) + "\n" for row in rows)
 
-        self.write_text(logs.METRICS, text)
+        self.write_text(files.METRICS, text)

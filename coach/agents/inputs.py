@@ -4,14 +4,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from coach.agents.config import IPRConfig
 from coach.agents.example import WithExamples
 from coach.agents.experts import Demonstration, read_conversations, read_demonstrations
 from coach.agents.records import Trajectory
 from coach.agents.replaying import play_experts
 from coach.agents.tasks import Tasks
-from coach.config.agent import IPRConfig
-from coach.environments.base import EnvironmentFactory, Message
-from coach.environments.loading import built
+from coach.environments.base import EnvironmentFactory, Message, build_environment
 from coach.errors import CoachError
 from coach.strategies.world import World
 
@@ -39,7 +38,7 @@ class Inputs:
 
     @classmethod
     def _read(cls, make_env: EnvironmentFactory, data: Any, config: IPRConfig) -> "Inputs":
-        with closing(built(make_env)) as env:
+        with closing(build_environment(make_env)) as env:
             tasks = Tasks.of(env, config)
             if data is None and not hasattr(env, "expert"):
                 raise CoachError(f"{type(env).__name__} has no `expert` method: give expert trajectories as data")

@@ -8,12 +8,13 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from coach.config.agent import IPRConfig
+from coach.agents.config import IPRConfig
 from coach.config.model import LoraConfig, ModelConfig, check_quantized_strategy, loading_pretrain
 from coach.config.strategy import OptimizerConfig
 from coach.data import Encoder
+from coach.jobs.models import ModelSpec
 from coach.keys import derive_key
-from coach.models import Actor, adapter, bases, load_tokenizer, source
+from coach.models import Actor, adapter, load_tokenizer, origin
 from coach.strategies import Strategy, make_optimizer
 
 
@@ -75,7 +76,7 @@ class Loader:
         config, folder, base = self._config, run / "model", None
         if (run / "adapter").exists():
             with loading_pretrain(config):  # the base may have moved since that run
-                folder, base = run / "adapter", bases.base_of(config.pretrain) or source.pinned(config.pretrain)
+                folder, base = run / "adapter", adapter.base_of(config.pretrain) or origin.pinned(config.pretrain)
         changes = {"pretrain": str(folder), "from_scratch": False, "revision": None, "base": base}
         return self._load(folder, **config.part(ModelConfig, **changes, **asdict(LoraConfig())).model_options())
 
@@ -84,8 +85,9 @@ class Loader:
         return self._strategy.prepare(self._trainable(run) if self._config.quantize else self._load(run / "model"))
 
     def _load(self, name: str | Path, **options: Any) -> Actor:
-        with self._strategy.model_init_context(), loading_pretrain(self._config):
-            actor = Actor.from_pretrained(name, **options)
+        with loading_pretrain(self._config):
+            actor = ModelSpec("actor", str(name), options).load(self._strategy)
+        assert isinstance(actor, Actor)
         self._alive |= {id(part): part for part in (actor, *actor.parameters())}
         return actor
 

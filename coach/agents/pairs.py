@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from coach.agents.config import IPRConfig
 from coach.agents.records import Branch, Row, Side, State, to_turns
-from coach.config.agent import IPRConfig
 
 
 def contests(branch: Branch, config: IPRConfig) -> Iterator[tuple[Side, Side]]:

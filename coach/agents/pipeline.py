@@ -9,24 +9,29 @@ from statistics import fmean
 from typing import Any, Self
 
 from coach.agents import playing, results
+from coach.agents.config import AgentCommand, IPRConfig
 from coach.agents.folder import StageFolder
+from coach.agents.hooks import RoundHooks
 from coach.agents.inputs import Inputs
 from coach.agents.learning import Learner
 from coach.agents.loader import Loader
 from coach.agents.pairs import make_pairs, sides_to_score
 from coach.agents.player import CHUNK, Player
 from coach.agents.records import Row, State, Trajectory, from_turns, state_of
+from coach.algorithms.dpo import DPO
 from coach.callbacks import Callback
+from coach.callbacks.loading import load_callbacks
 from coach.callbacks.progress import say
-from coach.callbacks.rounds import RoundHooks
-from coach.config.agent import IPRConfig
 from coach.config.base import PRIVATE
 from coach.data.order import drawn
+from coach.environments import load_environment
 from coach.environments.base import EnvironmentFactory
 from coach.environments.records import Start
 from coach.errors import CoachError
+from coach.jobs.dry_run import check_memory, start_ranks
+from coach.jobs.job import data_of
 from coach.models import adapter, load_tokenizer, loading, origin
-from coach.runs.card import Card
+from coach.runs.exports import Card
 from coach.runs.report.page import REPORT, write_own_report
 from coach.runs.settings import shown
 from coach.strategies import Strategy, signals
@@ -54,7 +59,7 @@ class IPRPipeline:
         tokenizer: Any = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self._strategy, self._world = strategy, strategy.world
+        self.strategy, self._world = strategy, strategy.world
         config = with_stored_defaults(config).with_rates(
             lora=bool(config.lora_rank or adapter.is_adapter(config.pretrain))
         )
@@ -68,7 +73,7 @@ class IPRPipeline:
         self._player = Player(strategy, self._inputs.make_played_env, tokenizer, config, self._say)
 
     def __enter__(self) -> Self:
-        strategy = self._strategy
+        strategy = self.strategy
         resolved = {"seed": strategy.seed, "strategy": strategy.name, "precision": strategy.precision}
         output = self.config.output or strategy.new_run_folder("agent")
         self.config = replace(self.config, output=output)
@@ -186,7 +191,7 @@ class IPRPipeline:
         def work() -> list[Row]:
             sides = sides_to_score(playing.branches_of(self.explore(number), self._experts), self.config)
             play, known = self._play(0, greedy=False), self._known(number - 1)
-            return playing.score_steps(play, sides, known, self.config.num_samples, self._strategy.seed)
+            return playing.score_steps(play, sides, known, self.config.num_samples, self.strategy.seed)
 
         return self._stage(number, "step_rewards", work)
 
@@ -212,7 +217,7 @@ class IPRPipeline:
         return found
 
     def _opening(self) -> str:
-        config, strategy, world, tasks = self.config, self._strategy, self._world, self._inputs.tasks
+        config, strategy, world, tasks = self.config, self.strategy, self._world, self._inputs.tasks
         stages = f"{'SFT and ' * bool(config.sft_epochs)}{config.rounds} round{'s' * (config.rounds != 1)}"
         return (
             f"actor: {shown('pretrain', config.pretrain).replace(PRIVATE, 'a local model')}\n"
@@ -243,7 +248,7 @@ class IPRPipeline:
         """The expert trajectories that the round explores. Each has its turn before any has a second."""
         size = len(self._experts)
         count = min(size, self.config.explore_trajectories or size)
-        return sorted(set(drawn(size, (number - 1) * count, count, self._strategy.seed, "explore")))
+        return sorted(set(drawn(size, (number - 1) * count, count, self.strategy.seed, "explore")))
 
     def _known(self, number: int) -> dict[State, float]:
         """The step rewards of the rounds up to `number`. The SFT model gave them all, so none is ever out of date."""
@@ -287,3 +292,11 @@ class IPRPipeline:
     def _say(self, message: str) -> None:
         if self._world.rank == 0 and self.config.progress:
             say(message)
+
+
+def pipeline_for(settings: AgentCommand) -> tuple[IPRPipeline, list[str]]:
+    """The pipeline of `coach agent`, once its checks have passed, and a dry run's report."""
+    strategy, callbacks = start_ranks(settings), load_callbacks(settings)
+    make_env = load_environment(str(settings.env), **settings.env_args)
+    pipeline = IPRPipeline(strategy, make_env, settings, data=data_of(settings, "data", {}), callbacks=callbacks)
+    return pipeline, check_memory(DPO(settings), settings, strategy.world, {})

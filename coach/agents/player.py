@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from coach.agents.config import IPRConfig
 from coach.agents.records import Trajectory
-from coach.config.agent import IPRConfig
 from coach.config.rollouts import EpisodeConfig
 from coach.environments.base import EnvironmentFactory
 from coach.environments.records import Start

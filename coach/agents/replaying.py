@@ -25,7 +25,7 @@ def play_experts(
         found: dict[int, Trajectory] = {}
         numbers, size = range(world.rank, len(given), world.size), min(config.env_threads, config.parallel_episodes)
         with closing(EnvironmentPool(make_env, config)) as pool:
-            if pool.scores:  # the agent's episodes would get that reward, and the expert's would not
+            if pool.can_score:  # the agent's episodes would get that reward, and the expert's would not
                 raise CoachError(
                     "a pipeline takes its rewards from the steps, and cannot use the environment's `score`: have the "
                     "last `step` return that reward instead"
@@ -50,7 +50,7 @@ def _play(pool: EnvironmentPool, given: dict[int, Demonstration]) -> dict[int, T
     """Play all of `given` side by side. The limit of turns is for the agent, and does not stop an expert."""
     turns = {number: one.messages or _asked(pool, one.task) for number, one in given.items()}
     resets = {number: pool.restore([Start(given[number].task, 0)]) for number in given if turns[number]}
-    states = {number: pool.restored(call, 1)[0] for number, call in resets.items()}
+    states = {number: pool.wait_for_restore(call, 1)[0] for number, call in resets.items()}
     starts = {number: len(state.messages) for number, state in states.items()}
     try:
         for number, state in states.items():
@@ -66,9 +66,9 @@ def _play(pool: EnvironmentPool, given: dict[int, Demonstration]) -> dict[int, T
 
 
 def _asked(pool: EnvironmentPool, task: Task) -> list[Message]:
-    env: Any = pool.spare()
+    env: Any = pool.idle_env()
     with users_code(f"the environment's expert failed in task {task!r}"):
-        texts = pool.watched("expert", lambda: env.expert(task)) or []
+        texts = pool.run_guarded("expert", lambda: env.expert(task)) or []
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
         raise CoachError(f"the environment's expert must give a list of texts, or None; in task {task!r} it did not")
     return [{"role": "assistant", "content": text} for text in texts]
@@ -79,7 +79,7 @@ def _step(pool: EnvironmentPool, moves: list[tuple[State, Message]]) -> None:
     actions = [(state, action | {"content": action["content"].strip()}) for state, action in moves]
     for state, action, call in [(state, action, pool.step(state, action)) for state, action in actions]:
         state.messages.append(action)
-        if step := pool.stepped(call, state):
+        if step := pool.wait_for_step(call, state):
             state.take(step)
 
 

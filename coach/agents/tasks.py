@@ -6,9 +6,8 @@ from functools import cached_property
 from pathlib import PureWindowsPath
 from typing import Any
 
-from coach.config.agent import IPRConfig
-from coach.environments.base import Environment, Task
-from coach.environments.tasks import SPLITS, tasks_of
+from coach.agents.config import IPRConfig
+from coach.environments.base import SPLITS, Environment, Task, tasks_of
 from coach.errors import CoachError
 from coach.keys import subset
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from coach.config.agent import IPRConfig
 from coach.config.training import TrainConfig
 from coach.strategies import Strategy
+
+if TYPE_CHECKING:
+    from coach.agents import IPRConfig
 
 
 class TrainerView(Protocol):
@@ -51,7 +53,7 @@ class PipelineView(Protocol):
     """An agent pipeline, as its callbacks may use it."""
 
     strategy: Strategy
-    config: IPRConfig
+    config: "IPRConfig"
     round: int
     """The round in progress. Round 0 is SFT."""
 
@@ -87,7 +89,7 @@ class Callback:
         """With the timestep's `Experience`."""
 
     def on_learn_epoch_start(self, epoch: int) -> None:
-        """Before a pass over the replay buffer, or in other trainers over the data."""
+        """Before a pass over a step's responses, or in other trainers over the data."""
 
     def on_learn_epoch_end(self, epoch: int) -> None:
         """After that pass."""

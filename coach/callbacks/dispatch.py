@@ -6,19 +6,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from coach.callbacks.base import Callback
-from coach.callbacks.performance import PerformanceEvaluator
 from coach.errors import CoachError
 from coach.strategies.world import World
 from coach.watchdog import Wait
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-
-
-def reads_new_experience(callback: Callback) -> bool:
-    """Whether it may look at log-probabilities before the learning starts."""
-    hook = getattr(callback, "on_make_experience_end", None)
-    blind = (Callback.on_make_experience_end, PerformanceEvaluator.on_make_experience_end)
-    return getattr(hook, "__func__", hook) not in blind
 
 
 def _overrides(callback: Callback, hook: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from coach.callbacks.base import Callback
 from coach.plugins import redacted
-from coach.runs import files, logs
+from coach.runs import files
 
 
 class JsonLogs(Callback):
@@ -15,13 +15,13 @@ class JsonLogs(Callback):
         self._folder = folder
 
     def on_step_end(self, metrics: dict[str, float]) -> None:
-        logs.append(self._folder / logs.METRICS, [metrics])
+        files.append_rows(self._folder / files.METRICS, [metrics])
 
     def on_evaluate(self, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
         step = {"step": self.trainer.step}
-        logs.append(self._folder / logs.EVALUATIONS, [step | metrics])
+        files.append_rows(self._folder / files.EVALUATIONS, [step | metrics])
         if samples:
-            logs.append(self._folder / logs.SAMPLES, (step | sample for sample in redacted(samples)))
+            files.append_rows(self._folder / files.SAMPLES, (step | sample for sample in redacted(samples)))
 
 
 class TensorBoard(Callback):

@@ -22,30 +22,17 @@ class _Phase:
 class PerformanceEvaluator(Callback):
     """Prints samples a second, TFLOPS per rank and peak memory at the end of a run, and keeps them in `results`.
 
-    A forward pass counts as 2 operations for each parameter and token, a backward pass as 4, and checkpointing as
-    another forward. Parameter counts that are not given are the trainer's models'.
+    A forward pass counts as 2 operations for each parameter and token, and a backward pass as 4. Activations that are
+    computed again do not count.
     """
 
-    def __init__(
-        self,
-        actor_num_params: int | None = None,
-        critic_num_params: int | None = None,
-        initial_model_num_params: int | None = None,
-        reward_model_num_params: int | None = None,
-        enable_grad_checkpoint: bool = False,
-        ignore_episodes: int = 0,
-    ) -> None:
-        given = (actor_num_params, critic_num_params, initial_model_num_params, reward_model_num_params)
-        roles = ("actor", "critic", "reference", "reward")
-        self._given = {role: size for role, size in zip(roles, given, strict=True) if size is not None}
-        self._learning_cost = 8 if enable_grad_checkpoint else 6
+    def __init__(self, *, ignore_episodes: int = 0) -> None:
         self._ignored = ignore_episodes
         self.results: dict[str, float] = {}
 
     def on_fit_start(self) -> None:
         engines = {role: model.engine for role, model in self.trainer.models.items()}
         self._sizes = {role: sum(shape.numel() for shape in engine.shapes.values()) for role, engine in engines.items()}
-        self._sizes |= self._given
         self._phases = {"experience": _Phase(), "learning": _Phase()}
         self._episodes = 0
 
@@ -57,14 +44,14 @@ class PerformanceEvaluator(Callback):
 
     def on_make_experience_end(self, experience: Any) -> None:
         # The actor passes over each token to sample it, and again to score it unless that is left to the update.
-        scored = not any(rollout.log_probs.isnan().any() for rollout in experience.rollouts[:1])
+        scored = all(rollout.entropies is not None for rollout in experience.rollouts)
         self._add("experience", experience, 2 * (scored * self._sizes["actor"] + sum(self._sizes.values())))
 
     def on_learn_batch_start(self) -> None:
         self._started = self._now()
 
     def on_learn_batch_end(self, metrics: dict[str, float], experience: Any) -> None:
-        self._add("learning", experience, self._learning_cost * sum(self._sizes[r] for r in self.trainer.optimizers))
+        self._add("learning", experience, 6 * sum(self._sizes[r] for r in self.trainer.optimizers))
 
     def on_fit_end(self) -> None:
         world = self.trainer.strategy.world
@@ -85,7 +72,7 @@ class PerformanceEvaluator(Callback):
             phase.seconds += self._now() - self._started
             for group in getattr(batch, "groups", batch):
                 phase.samples += len(group.continuations)
-                tokens = len(group.prefix) + sum(len(own.ids) for own in group.continuations)
+                tokens = len(group.prefix) + sum(len(continuation.ids) for continuation in group.continuations)
                 phase.operations += tokens * operations_per_token
 
     def _now(self) -> float:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from coach.cli.settings import DataCommand
 from coach.cli.terminal import note, show
-from coach.config.commands.files import DataCommand
 from coach.data import Continuation, Group, Prompt, Rows, load_groups, load_prompts, sources
 from coach.data.loading import natural_kind
 from coach.data.rows import to_json
@@ -30,7 +30,14 @@ def run(settings: DataCommand) -> None:
         loaded = load_prompts(data, eval_data, tokenizer, settings, seed=settings.seed, limit=limit)
     else:
         loaded = load_groups(
-            data, eval_data, tokenizer, settings, seed=settings.seed, pairs=kind == "pairs", limit=limit
+            data,
+            eval_data,
+            tokenizer,
+            settings,
+            seed=settings.seed,
+            pairs=kind == "pairs",
+            labels=kind == "unpaired",
+            limit=limit,
         )
     train, evaluation = loaded
     summary = [f"Read as:    {kind}", *_summary(train, tokenizer, settings)]

@@ -4,18 +4,19 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from coach.cli.environment import load_env
 from coach.cli.inference import Inference
-from coach.cli.reference import check_reference
+from coach.cli.settings import EvalCommand
 from coach.config.base import shared_values
-from coach.config.commands.inference import EvalCommand
 from coach.config.model import source_of
 from coach.config.rollouts import EpisodeConfig, SamplingConfig, ScoringConfig
 from coach.data import Rows, load_groups, load_prompts, sources
 from coach.environments import evaluate_episodes
 from coach.errors import CoachError
+from coach.jobs.job import load_env
+from coach.jobs.models import check_vocabulary
 from coach.models.loading import has_head
-from coach.rewards.loading import is_classifier, load_reward, load_rewards, model_rewards
+from coach.rewards.models import is_classifier
+from coach.rewards.reward_set import load_reward, load_rewards, model_rewards
 from coach.trainers import evaluate_loss, evaluate_pairs, evaluate_reward, evaluate_similarity
 
 Results = dict[str, Any]
@@ -70,7 +71,7 @@ class Measuring(Inference[EvalCommand]):
 
     def _policy_accuracy(self, reference: str) -> Results:
         rows = self._rows(load_groups, pairs=True)
-        check_reference(reference, self.tokenizer)
+        check_vocabulary("reference", reference, self.tokenizer)
         return evaluate_pairs(self.load_actor(), rows, reference=self.load_actor(reference), **self._scoring())
 
     def _reward_model_accuracy(self) -> Results:

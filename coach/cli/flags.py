@@ -14,9 +14,9 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from docstring_parser import parse_from_object
 
 from coach.cli.terminal import show
-from coach.cli.values import typed
 from coach.config.base import ARGUMENTS, PRIVATE, C, Config, suggestion
 from coach.config.documents import MAX_DEPTH, Unquoted, dump_document, parse_document, read_document
+from coach.config.values import default_of, typed_settings
 from coach.errors import CoachError
 
 _TEXTS = ("system_prompt", "chat_template", "reward_label")
@@ -51,11 +51,12 @@ def parse_settings(settings: type[C], argv: Sequence[str], *, prog: str, descrip
     if stray:  # it is not shown, since it may be the second half of an argument that holds a key
         before = [word.partition("=")[0] for word in argv[: argv.index(stray[0])] if word.startswith("--")]
         parser.error(f"a word after {[prog, *before][-1]} belongs to no flag. Put a value with spaces in quotes")
-    given = {name: value for spec in found.config for name, value in _config(spec, known, prog).items()}
+    given: dict[str, Any] = {}
+    for spec in found.config:
+        given |= (content := _config(spec))
+        _check_names(content, known, f"unknown setting {{}} in {os.path.expanduser(spec)}", prog)  # noqa: PTH111
     given = _with_flags(given, found.flags, known)
-    values = {
-        name: typed(name, given[name], one.type) if name in given else _default(one) for name, one in known.items()
-    }
+    values = typed_settings(settings, given)
     if found.print_config:
         _print(values)
     if missing := [_shown_as(known[name]) for name in reversed(values) if values[name] is MISSING]:
@@ -63,9 +64,19 @@ def parse_settings(settings: type[C], argv: Sequence[str], *, prog: str, descrip
     return settings(**values)
 
 
+def find_setting(name: str, argv: Sequence[str]) -> str | None:
+    """The text of one setting, from its flag or else from `--config`, before it is known which others there are."""
+    parser = _Parser(prog="coach train", add_help=False, allow_abbrev=False)
+    parser.add_argument(f"--{name}")
+    parser.add_argument("--config", action="append", default=[])
+    found = vars(parser.parse_known_args(argv)[0])
+    values = [*(_config(spec).get(name) for spec in found["config"]), found[name]]
+    return next((str(value) for value in reversed(values) if value), None)
+
+
 def _parser(settings: type[Config], prog: str, description: str) -> _Parser:
     unlisted = {field.name: field for field in fields(settings)}
-    needed = [field for field in fields(settings) if _default(field) is MISSING]
+    needed = [field for field in fields(settings) if default_of(field) is MISSING]
     shown = (_shown_as(one) + ("..." if "positional" in one.metadata else f" {one.name.upper()}") for one in needed)
     usage = " ".join([prog, *shown, "[--config FILE] [--SETTING VALUE ...]"])
     parser = _Parser(prog=prog, usage=usage, description=description, allow_abbrev=False)
@@ -73,18 +84,24 @@ def _parser(settings: type[Config], prog: str, description: str) -> _Parser:
     config_help = "A YAML or JSON file of settings, or with FILE:NAME,NAME some of them. Flags override it."
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help=config_help)
     parser.add_argument("--print_config", action="store_true", help="Print the settings as YAML, and stop.")
-    for part in settings.__mro__:
-        docstring = parse_from_object(part) if issubclass(part, Config) else None
-        if docstring and (params := [param for param in docstring.params if param.arg_name in unlisted]):
-            section = parser.add_argument_group((docstring.short_description or "").rstrip("."))
-            for param in params:
-                field = unlisted.pop(param.arg_name)
-                default = _default(field)
-                note = "" if default in (MISSING, None, "", [], {}) else f" (default: {json.dumps(default)})"
-                help_text = f"{param.description}{note}".replace("%", "%%")
-                name = field.name if "positional" in field.metadata else f"--{field.name}"
-                section.add_argument(name, action=_Record, help=help_text, **_options(field))
-    assert not unlisted, f"settings without a docstring: {list(unlisted)}"
+    sections: dict[str, list[tuple[str, str]]] = {}
+    for part in (part for part in settings.__mro__ if issubclass(part, Config)):
+        generated = {name: field.metadata["help"] for name, field in unlisted.items() if "help" in field.metadata}
+        docstring = None if generated else parse_from_object(part)
+        documented = {param.arg_name: param.description for param in docstring.params} if docstring else generated
+        title = (docstring.short_description or "").rstrip(".") if docstring else "Models and learning rates"
+        declared = vars(part).get("__annotations__", ())
+        inherited = {name for base in part.__bases__ for name in getattr(base, "__dataclass_fields__", ())}
+        for name in [name for name in unlisted if name in documented or (name in declared and name not in inherited)]:
+            sections.setdefault(title, []).append((name, documented.get(name) or ""))
+            del unlisted[name]
+    for title, flags in sections.items():
+        section = parser.add_argument_group(title)
+        for name, description in flags:
+            default = default_of(field := settings.__dataclass_fields__[name])
+            note = "" if default in (MISSING, None, "", [], {}) else f" (default: {json.dumps(default, default=str)})"
+            flag, help_text = name if "positional" in field.metadata else f"--{name}", description + note
+            section.add_argument(flag, action=_Record, help=help_text.replace("%", "%%"), **_options(field))
     return parser
 
 
@@ -97,10 +114,6 @@ def _options(field: Field[Any]) -> dict[str, Any]:
     choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     metavar = f"{{{','.join(choices)}}}" if choices else field.name.upper()
     return {"nargs": "+" if get_origin(field.type) is list else None, "metavar": metavar}
-
-
-def _default(field: Field[Any]) -> Any:
-    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def _shown_as(field: Field[Any]) -> str:
@@ -119,7 +132,7 @@ def _check_names(names: Iterable[str], known: Collection[str], what: str, prog: 
             raise CoachError(what.replace("{}", dashes + name[:80], 1) + advice)
 
 
-def _config(spec: str, known: Fields, prog: str) -> dict[str, Any]:
+def _config(spec: str) -> dict[str, Any]:
     """The settings in `FILE`, or those named in `FILE:NAME,NAME`, which may be another command's config."""
     spec = os.path.expanduser(spec)  # noqa: PTH111 (pathlib raises for an unknown user)
     if spec.lstrip().startswith("{") and not os.path.exists(spec):  # noqa: PTH110 (and for a name that is too long)
@@ -133,7 +146,6 @@ def _config(spec: str, known: Fields, prog: str) -> dict[str, Any]:
             raise CoachError(f"the config {path} has no {lacking[0]}")
         content = {name: content[name] for name in some[2].split(",")}
     content.pop("versions", None)  # so that a run's config.yaml is a config
-    _check_names(content, known, f"unknown setting {{}} in {path}", prog)
     return content
 
 

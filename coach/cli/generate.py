@@ -4,10 +4,10 @@ import json
 import sys
 
 from coach.cli.inference import Inference
-from coach.config.commands.inference import GenerateCommand
+from coach.cli.settings import GenerateCommand
 from coach.data import load_prompts, sources
 from coach.errors import CoachError
-from coach.experience.generation import responses
+from coach.rollouts.responders import responses
 
 
 def run(settings: GenerateCommand) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from coach.cli import terminal
-from coach.config.commands.inference import InferenceCommand
+from coach.cli.settings import InferenceCommand
 from coach.data import Rows
 from coach.errors import CoachError
 from coach.models import Actor, families, loading

@@ -4,51 +4,49 @@ import argparse
 import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from coach.cli import terminal
-from coach.cli.flags import parse_settings
+from coach.cli.flags import find_setting, parse_settings
 from coach.config.base import Config, suggestion
-from coach.config.commands import files, inference, training
 from coach.config.model import loading_pretrain
 from coach.config.strategy import naming_savings
 from coach.errors import CoachError, exit_on_error
+from coach.registry import ALGORITHMS
 
 
 class Command(NamedTuple):
-    """`function` is only named. It imports torch, for which `--help` and a misspelt flag should not wait."""
+    """Its settings and its function are only named, so that `--help` and a misspelt flag wait for few imports."""
 
-    settings: type[Config]
-    function: str
     summary: str
+    settings: str = ""
+    """Empty where they follow from an algorithm."""
+    function: str = "train:train"
 
 
-COMMANDS = {
-    "sft": Command(training.SFTCommand, "offline:sft", "fine-tune a model on texts or conversations"),
-    "rm": Command(training.RMCommand, "offline:rm", "train a reward model on pairs"),
-    "dpo": Command(training.DPOCommand, "offline:dpo", "train a policy on pairs with DPO"),
-    "ppo": Command(training.PPOCommand, "online:ppo", "train a policy with PPO against a reward"),
-    "grpo": Command(
-        training.GRPOCommand, "online:grpo", "train a policy with GRPO against a reward, or in an environment"
-    ),
-    "trpa": Command(training.TRPACommand, "online:trpa", "train a policy with TRPA on the levels of its responses"),
+COMMANDS = {name: Command(summary) for name, (_, summary) in ALGORITHMS.items()} | {
+    "train": Command("train with an algorithm of your own: --algorithm file.py:Name"),
     "agent": Command(
-        training.AgentCommand,
-        "agent:run",
         "train an agent with IPR: SFT, then rounds of exploring and learning from pairs",
+        "coach.agents.config:AgentCommand",
+        "train:agent",
     ),
     "eval": Command(
-        inference.EvalCommand,
-        "eval:run",
         "measure a model: its loss, pair accuracy, reward, or the similarity of its summaries",
+        "coach.cli.settings:EvalCommand",
+        "eval:run",
     ),
     "generate": Command(
-        inference.GenerateCommand, "generate:run", "respond to a prompt, to a file of prompts, or in a chat"
+        "respond to a prompt, to a file of prompts, or in a chat", "coach.cli.settings:GenerateCommand", "generate:run"
     ),
-    "export": Command(files.ExportCommand, "export:run", "write a checkpoint or an adapter as a transformers folder"),
-    "data": Command(files.DataCommand, "data:run", "show what a file will be trained on as"),
+    "export": Command(
+        "write a checkpoint or an adapter as a transformers folder", "coach.cli.settings:ExportCommand", "files:export"
+    ),
+    "data": Command("show what a file will be trained on as", "coach.cli.settings:DataCommand", "data:run"),
     "report": Command(
-        files.ReportCommand, "report:run", "write one HTML page about a run, or about several side by side"
+        "write one HTML page about a run, or about several side by side",
+        "coach.cli.settings:ReportCommand",
+        "files:report",
     ),
 }
 
@@ -59,14 +57,32 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     terminal.escape_what_cannot_be_shown()
     name = _command_name(argv[0] if argv else "--help")
-    command = COMMANDS[name]
-    settings = parse_settings(command.settings, argv[1:], prog=f"coach {name}", description=command.summary)
     terminal.set_up_warnings()
+    settings_class, algorithm = settings_of(name, argv[1:])
+    description = algorithm.__doc__ if algorithm and name == "train" else None
+    settings = parse_settings(
+        settings_class, argv[1:], prog=f"coach {name}", description=description or COMMANDS[name].summary
+    )
     sys.excepthook = terminal.show_traceback
     from coach.runs.command import running  # its package is slow to import
 
     with naming_savings(settings), loading_pretrain(settings), running(name):
-        pkgutil.resolve_name(f"coach.cli.{command.function}")(settings)
+        pkgutil.resolve_name(f"coach.cli.{COMMANDS[name].function}")(*filter(None, [algorithm]), settings)
+
+
+def settings_of(name: str, argv: Sequence[str] = ()) -> tuple[type[Config], Any]:
+    """The class of a command's settings, and its algorithm if it has one. That of `train` is named in `argv`."""
+    if COMMANDS[name].settings:
+        return pkgutil.resolve_name(COMMANDS[name].settings), None
+    from coach.jobs.settings import AlgorithmSetting, command_settings, load_algorithm  # it imports torch
+
+    if name != "train":
+        return command_settings(algorithm := load_algorithm(name)), algorithm
+    if spec := find_setting("algorithm", argv):
+        return command_settings(algorithm := load_algorithm(spec), AlgorithmSetting), algorithm
+    if {"--help", "-h"}.isdisjoint(argv):
+        raise CoachError("coach train needs --algorithm file.py:Name")
+    return AlgorithmSetting, None
 
 
 def _command_name(word: str) -> str:

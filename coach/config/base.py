@@ -81,22 +81,25 @@ class Config:
         """The settings that the class `kind` has too, with `changes`."""
         return kind(**shared_values(self, kind) | changes)
 
-    def _refuse(self, when: str, *names: str, advice: str = "leave it out") -> None:
+    def refuse(self, when: str, *names: str, advice: str = "leave it out") -> None:
         """Refuse the first of `names` that was given, since it would be ignored."""
         if given := next(filter(self.is_set, names), None):
             raise CoachError(f"{given} has no effect {when}: {advice}")
 
-    def _within(self, low: float, high: float, *names: str) -> None:
+    def check_within(self, low: float, high: float, *names: str) -> None:
+        """Refuse any of the settings `names` that is out of these bounds. None passes."""
         for name in names:
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
                 bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
                 raise CoachError(f"{name} must be {bounds}, not {value}")
 
-    def _at_least(self, low: float, *names: str) -> None:
-        self._within(low, math.inf, *names)
+    def check_at_least(self, low: float, *names: str) -> None:
+        """As `check_within`, with no upper bound."""
+        self.check_within(low, math.inf, *names)
 
-    def _positive(self, *names: str) -> None:
+    def check_positive(self, *names: str) -> None:
+        """Refuse any of the settings `names` that is not above 0. None passes."""
         for name in names:
             value = getattr(self, name)
             if value is not None and not value > 0:

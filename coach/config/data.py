@@ -45,8 +45,8 @@ class DataConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(2, "max_length")
-        self._at_least(1, "max_prompt_length", "max_rows")
+        self.check_at_least(2, "max_length")
+        self.check_at_least(1, "max_prompt_length", "max_rows")
         if self.eval_ratio is not None and not 0 < self.eval_ratio < 1:
             raise CoachError(f"eval_ratio must be above 0 and below 1, not {self.eval_ratio}")
         if self.max_length and self.max_prompt_length and self.max_prompt_length >= self.max_length:
@@ -69,4 +69,4 @@ class SupervisedDataConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._positive("action_weight")
+        self.check_positive("action_weight")

@@ -89,8 +89,8 @@ class LoraConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(0, "lora_rank")
-        self._positive("lora_alpha")
+        self.check_at_least(0, "lora_rank")
+        self.check_positive("lora_alpha")
         given = self.lora_alpha or self.lora_targets or self.lora_train_modules or self.lora_train_bias != "none"
         if (given or self.lora_train_tokens) and not self.lora_rank:
             raise CoachError("the other lora_* settings have no effect without lora_rank: set it, or leave them out")
@@ -108,7 +108,7 @@ class TuningConfig(LoraConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(0, "router_aux_loss_coef")
+        self.check_at_least(0, "router_aux_loss_coef")
 
     @property
     def lora(self) -> LoraConfig:

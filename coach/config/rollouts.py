@@ -50,11 +50,11 @@ class SamplingConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "max_new_tokens", "num_samples", "cache_tokens")
-        self._within(1, MAX_SAMPLES, "num_samples")
-        self._at_least(0, "temperature", "top_k")
-        self._within(0, 1, "top_p")
-        self._positive("top_p", "repetition_penalty")
+        self.check_at_least(1, "max_new_tokens", "num_samples", "cache_tokens")
+        self.check_within(1, MAX_SAMPLES, "num_samples")
+        self.check_at_least(0, "temperature", "top_k")
+        self.check_within(0, 1, "top_p")
+        self.check_positive("top_p", "repetition_penalty")
         if "" in self.stop_strings:
             raise CoachError("an empty stop string would end every response at once")
 
@@ -79,7 +79,7 @@ class WaitConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._positive("stall_timeout")
+        self.check_positive("stall_timeout")
 
     def stall_seconds(self, call_timeout: float | None) -> float:
         """What `stall_timeout` means for code whose single calls may take `call_timeout` seconds."""
@@ -104,8 +104,8 @@ class ScoringConfig(WaitConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._positive("reward_timeout")
-        self._within(0, 100, "reward_retries")
+        self.check_positive("reward_timeout")
+        self.check_within(0, 100, "reward_retries")
 
     def check_normalizing(self, reward_models: Sized) -> None:
         """Refuse `normalize_reward` if there are no `reward_models` for it to apply to."""
@@ -178,13 +178,13 @@ class EpisodeConfig(SamplingConfig, WaitConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "max_turns", "parallel_episodes", "env_threads")
-        self._at_least(0, "invalid_penalty", "limit_penalty", "error_penalty")
-        self._within(1, 2**20, "max_turns", "parallel_episodes")
-        self._within(1, 2**14, "env_threads")
-        self._positive("env_timeout")
+        self.check_at_least(1, "max_turns", "parallel_episodes", "env_threads")
+        self.check_at_least(0, "invalid_penalty", "limit_penalty", "error_penalty")
+        self.check_within(1, 2**20, "max_turns", "parallel_episodes")
+        self.check_within(1, 2**14, "env_threads")
+        self.check_positive("env_timeout")
 
-    def _refuse_episode_settings(self, when: str) -> None:
+    def refuse_episode_settings(self, when: str) -> None:
         """For a job without an environment. Stored configs have an error_penalty of 0 there."""
         allowed = [*names_of(WaitConfig), *["error_penalty"] * (not self.error_penalty)]
-        self._refuse(when, *(name for name in names_of(EpisodeConfig, beyond=SamplingConfig) if name not in allowed))
+        self.refuse(when, *(name for name in names_of(EpisodeConfig, beyond=SamplingConfig) if name not in allowed))

@@ -87,9 +87,9 @@ class StrategyConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(0, "seed")
-        self._at_least(1, "initial_scale")
-        self._positive("timeout")
+        self.check_at_least(0, "seed")
+        self.check_at_least(1, "initial_scale")
+        self.check_positive("timeout")
         if self.strategy == "colossalai_gemini" and self.precision == "fp32":
             raise CoachError("Gemini has no fp32 mode: use bf16 or fp16, or another strategy")
         self.offloaded(1)  # refuses parts that the strategy cannot offload
@@ -138,7 +138,7 @@ class DryRunConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._positive("dry_run_ranks", "dry_run_gpu_gib")
+        self.check_positive("dry_run_ranks", "dry_run_gpu_gib")
         if (self.dry_run_ranks or self.dry_run_gpu_gib) and not self.dry_run:
             raise CoachError("dry_run_ranks and dry_run_gpu_gib have no effect without dry_run: add that")
 
@@ -166,8 +166,8 @@ class OptimizerConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(0, "lr", "weight_decay", "adam_beta1", "adam_beta2")
-        self._positive("adam_eps")
+        self.check_at_least(0, "lr", "weight_decay", "adam_beta1", "adam_beta2")
+        self.check_positive("adam_eps")
         if max(self.adam_beta1, self.adam_beta2) >= 1:
             raise CoachError(f"adam_beta1 and adam_beta2 must be below 1, not {self.adam_beta1} and {self.adam_beta2}")
 

@@ -1,36 +1,14 @@
-"""What every trainer takes."""
+"""The settings that algorithms build on."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from coach.config.base import Config
 from coach.config.data import DataConfig
 from coach.config.model import ExportConfig
+from coach.config.rollouts import MAX_SAMPLES, EpisodeConfig, ScoringConfig
 from coach.errors import CoachError
-
-
-@dataclass(frozen=True, kw_only=True)
-class CallbackConfig(Config):
-    """Callbacks."""
-
-    callback: list[str] = field(default_factory=list)
-    """EarlyStopping, WeightsAndBiases, PerformanceEvaluator, SaveCheckpoint, or file.py:Class. They run in the order
-    given."""
-
-    callback_args: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Their arguments by the name of the class, such as '{EarlyStopping: {patience: 5}}'."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        names = [class_name(spec) for spec in self.callback]
-        if idle := next((name for name in self.callback_args if name not in names), None):
-            raise CoachError(f"callback_args has {idle}, but the callbacks are {', '.join(names) or 'none'}")
-
-
-def class_name(spec: str) -> str:
-    """What a callback is called in `callback_args`."""
-    return spec.rpartition(":")[2]
-
 
 Schedule = Literal["constant", "linear", "cosine", "exponential", "noam"]
 
@@ -97,12 +75,12 @@ class TrainConfig(DataConfig, ExportConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "batch_size", "max_steps", "micro_batch_tokens", "eval_steps")
-        self._at_least(0, "max_grad_norm", "warmup_steps", "save_steps", "save_minutes", "keep_checkpoints")
-        self._within(1, MAX_BATCH_SIZE, "batch_size")
-        self._within(0, 1, "warmup_ratio", "min_lr_ratio")
-        self._positive("epochs")
-        self._within(0, MAX_EPOCHS, "epochs")
+        self.check_at_least(1, "batch_size", "max_steps", "micro_batch_tokens", "eval_steps")
+        self.check_at_least(0, "max_grad_norm", "warmup_steps", "save_steps", "save_minutes", "keep_checkpoints")
+        self.check_within(1, MAX_BATCH_SIZE, "batch_size")
+        self.check_within(0, 1, "warmup_ratio", "min_lr_ratio")
+        self.check_positive("epochs")
+        self.check_within(0, MAX_EPOCHS, "epochs")
         for one, other in (("max_steps", "epochs"), ("warmup_steps", "warmup_ratio")):
             if getattr(self, one) and getattr(self, other):
                 raise CoachError(f"{one} and {other} are both given: keep one")
@@ -111,11 +89,137 @@ class TrainConfig(DataConfig, ExportConfig):
         if self.min_lr_ratio and self.lr_schedule != "cosine":
             raise CoachError(f"min_lr_ratio is the floor of the cosine schedule, but lr_schedule is {self.lr_schedule}")
 
+    def check_eval_steps(self, *, evaluates: bool) -> None:
+        """Refuse `eval_steps` in a run that has no evaluation."""
+        if self.eval_steps and not evaluates:
+            raise CoachError("eval_steps is set, but there is nothing to evaluate on: give eval_data or eval_ratio")
 
-def check_eval_steps(config: TrainConfig, *, evaluates: bool) -> None:
-    """Refuse `eval_steps` in a run that has no evaluation."""
-    if config.eval_steps and not evaluates:
-        raise CoachError("eval_steps is set, but there is nothing to evaluate on: give eval_data or eval_ratio")
+    def schedule_of(self, role: str) -> "TrainConfig":
+        """The settings whose learning-rate schedule the model `role` follows."""
+        return self
+
+    def lr_factor(self, step: int, end: int) -> float:
+        """The share of the learning rate for `step`, counted from 0, on a schedule that holds from `end` on."""
+        warmup = self.warmup_steps or math.ceil(self.warmup_ratio * end)
+        if end == 1 and self.warmup_ratio and self.lr_schedule != "noam":  # a share of one step must not take all of it
+            warmup = 0
+        step = min(step, max(end, warmup))
+        if self.lr_schedule == "noam":
+            return min(step / warmup**1.5, step**-0.5) if step else 0.0
+        if step < warmup:
+            return step / warmup
+        done = (step - warmup) / max(1, end - warmup)
+        return {
+            "constant": 1.0,
+            "linear": 1 - done,
+            "cosine": self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * done)) / 2,
+            "exponential": 0.95 ** (step - warmup),
+        }[self.lr_schedule]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
+    """Learning from samples."""
+
+    mini_batch_size: int = 16
+    """Responses in one update, over all ranks. A smaller batch is one update."""
+
+    ppo_epochs: int = 1
+    """Passes over the responses of a step."""
+
+    unfinished_penalty: float = 0.0
+    """Taken off the score that is learned from, for a response that runs into its limit."""
+
+    eval_samples: int = 1
+    """Responses to each prompt in an evaluation, which reports their mean."""
+
+    eval_greedy: bool = False
+    """Evaluate on the likeliest tokens, and not on responses drawn as in training."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_at_least(1, "mini_batch_size", "ppo_epochs", "eval_samples")
+        self.check_within(1, MAX_SAMPLES, "eval_samples")
+        self.check_within(1, MAX_BATCH_SIZE, "mini_batch_size")
+        self.check_within(1, 1000, "ppo_epochs")
+        self.check_at_least(0, "unfinished_penalty")
+        if self.batch_size * self.num_samples > MAX_BATCH_SIZE:
+            raise CoachError(
+                f"a step has at most {MAX_BATCH_SIZE:,} responses, not {self.batch_size * self.num_samples:,}: lower "
+                "batch_size or num_samples"
+            )
+        if self.eval_greedy and self.eval_samples > 1:
+            raise CoachError("with eval_greedy all eval_samples would be the same: keep one of the two")
+
+    def has_one_update(self, batch_size: int | None = None) -> bool:
+        """Whether a step of so many prompts, by default `batch_size`, is a single update."""
+        return self.ppo_epochs == 1 and (batch_size or self.batch_size) * self.num_samples <= self.mini_batch_size
+
+    def check_use(self, *, env: bool, evaluates: bool) -> None:
+        """Refuse what has no effect with or without an environment, or without evaluations."""
+        if not env:
+            self.refuse_episode_settings("without an environment")
+        if env and self.unfinished_penalty:
+            raise CoachError("unfinished_penalty is for single responses: for an episode, set limit_penalty")
+        if not evaluates and (self.eval_greedy or self.eval_samples > 1):
+            raise CoachError("eval_greedy and eval_samples have no effect without eval_data or eval_ratio")
+
+    def for_evaluation(self) -> "OnlineConfig":
+        """The settings that an evaluation samples with."""
+        do_sample = self.do_sample and not self.eval_greedy
+        return self.part(OnlineConfig, batch_size=1, num_samples=self.eval_samples, do_sample=do_sample)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupConfig(OnlineConfig):
+    """Groups of responses."""
+
+    batch_size: int = 8
+    num_samples: int = 8
+    mini_batch_size: int = 256
+
+    leave_out_truncated: bool = False
+    """Learn nothing from a response that runs into its limit."""
+
+    replace_equal_groups: bool = False
+    """Draw another prompt in place of one whose responses all score the same, as DAPO does."""
+
+    replace_rounds: int = 10
+    """With replace_equal_groups: the most further rounds of sampling in a step. Then it learns from what it has."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_within(1, 10_000, "replace_rounds")
+        if self.num_samples < 2 or self.greedy or self.top_k == 1:
+            raise CoachError(
+                "a prompt's responses are compared with each other, so they must differ: set num_samples to 2 or more, "
+                "and sample at a temperature above 0. For a greedy evaluation, set eval_greedy"
+            )
+        if not self.replace_equal_groups:
+            self.refuse("without replace_equal_groups", "replace_rounds")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallbackConfig(Config):
+    """Callbacks."""
+
+    callback: list[str] = field(default_factory=list)
+    """EarlyStopping, WeightsAndBiases, PerformanceEvaluator, SaveCheckpoint, or file.py:Class. They run in the order
+    given."""
+
+    callback_args: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Their arguments by the name of the class, such as '{EarlyStopping: {patience: 5}}'."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = [class_name(spec) for spec in self.callback]
+        if idle := next((name for name in self.callback_args if name not in names), None):
+            raise CoachError(f"callback_args has {idle}, but the callbacks are {', '.join(names) or 'none'}")
+
+
+def class_name(spec: str) -> str:
+    """What a callback is called in `callback_args`."""
+    return spec.rpartition(":")[2]
 
 
 FREE_ON_RESUME = frozenset(
@@ -132,8 +236,8 @@ FREE_ON_RESUME = frozenset(
         *("critic_gradient_checkpointing", "offload", "offload_parts"),
         *("parallel_episodes", "env_threads"),
         # They say where things are. What is there is compared instead.
-        *("output", "resume_from", "data", "ptx_data", "pretrain", "reference", "critic"),
+        *("output", "resume_from", "data", "ptx_data", "pretrain", "reference", "critic", "algorithm"),
         *("revision", "base", "trust_remote_code", "lora_train_tokens"),
     }
 )
-"""The settings that may differ when a run goes on in its own folder."""
+"""The settings that may differ when a run goes on in its own folder. So may a field with `free` in its metadata."""

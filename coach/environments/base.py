@@ -141,6 +141,3 @@ def _check_factory(make_env: object) -> None:
 def _check_methods(env: object, name: str) -> None:
     if missing := [method for method in _METHODS if not callable(getattr(env, method, None))]:
         raise CoachError(f"the environment {name} lacks {' and '.join(missing)}: it needs {', '.join(_METHODS)}")
-
-
-built = build_environment  # RENAMED

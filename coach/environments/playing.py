@@ -1,9 +1,11 @@
 """One rank's share of the episodes, played together."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
+
+import numpy as np
 
 from coach.config.rollouts import EpisodeConfig
 from coach.data.examples import ExampleEncoder
@@ -12,8 +14,7 @@ from coach.environments.pool import Call, EnvironmentPool, State
 from coach.environments.records import Ending, Episode, Start
 from coach.environments.transcript import Transcript
 from coach.errors import CoachError
-from coach.sampling.batch import Batch
-from coach.sampling.rows import Row
+from coach.sampling import Request, Response, Sampler
 
 
 @dataclass
@@ -23,8 +24,8 @@ class _Play:
     index: int
     state: State
     transcript: Transcript
-    row: Row
     first_sampled: int
+    responses: list[Response] = field(default_factory=list)
     invalid: int = 0
     tool_errors: tuple[str, ...] = ()
     cut_turns: tuple[int, ...] = ()
@@ -38,10 +39,17 @@ class Playing:
     """
 
     def __init__(
-        self, batch: Batch, pool: EnvironmentPool, encoder: ExampleEncoder, config: EpisodeConfig, limit: int | None
+        self,
+        sampler: Sampler,
+        pool: EnvironmentPool,
+        encoder: ExampleEncoder,
+        config: EpisodeConfig,
+        stop_ids: Collection[int],
+        limit: int | None,
     ) -> None:
-        self._batch, self._pool, self._encoder, self._config, self._limit = batch, pool, encoder, config, limit
-        self._open: dict[Row, _Play] = {}
+        self._sampler, self._pool, self._encoder, self._config = sampler, pool, encoder, config
+        self._stop_ids, self._limit = stop_ids, limit
+        self._open: dict[int, _Play] = {}
         self._stepping: deque[tuple[_Play, Call[Step]]] = deque()
         self._restoring: deque[tuple[range, Call[list[State]]]] = deque()
         self._episodes: dict[int, Episode] = {}
@@ -51,21 +59,26 @@ class Playing:
         self._starts, self._chains = starts, deque(self._chained(starts))
         try:
             while len(self._episodes) < len(starts):
-                if 2 * len(self._stepping) >= self._batch.running:
+                if 2 * len(self._stepping) >= min(self._sampler.running, self._submitted):
                     self._observe()
                     self._begin()
-                for row in self._batch.step():
-                    self._act(self._open[row])
+                for response in self._sampler.collect() if self._submitted else ():
+                    self._act(self._open[response.id], response)
         finally:
             self._abandon()
         return [self._episodes[index] for index in range(len(starts))]
+
+    @property
+    def _submitted(self) -> int:
+        """The open episodes that wait for the sampler, and not for their environment."""
+        return len(self._open) - len(self._stepping)
 
     def _chained(self, starts: Sequence[Start]) -> Iterator[range]:
         """Runs of starts that one environment passes through, to be copied at each."""
         first = 0
         for index, (last, start) in enumerate(pairwise(starts), 1):
             extends = start.task == last.task and start.replay[: len(last.replay)] == last.replay
-            if not (extends and self._pool.copies and index - first < self._config.parallel_episodes):
+            if not (extends and self._pool.can_copy and index - first < self._config.parallel_episodes):
                 yield range(first, index)
                 first = index
         yield range(first, len(starts))
@@ -80,17 +93,15 @@ class Playing:
         twin = None
         while self._restoring:
             chain, call = self._restoring[0]
-            states = self._pool.restored(call, len(chain))
+            states = self._pool.wait_for_restore(call, len(chain))
             plays = [self._opened(index, state) for index, state in zip(chain, states, strict=True)]
             self._restoring.popleft()
             for play in plays:
                 twin = play.transcript if self._ask(play, twin) else None
 
     def _opened(self, index: int, state: State) -> _Play:
-        row = Row(self._starts[index].key, state.stop_strings)
-        transcript = Transcript(self._encoder, state)
-        self._open[row] = _Play(index, state, transcript, row, len(state.messages))
-        return self._open[row]
+        self._open[index] = _Play(index, state, Transcript(self._encoder, state), len(state.messages))
+        return self._open[index]
 
     def _ask(self, play: _Play, twin: Transcript | None = None) -> bool:
         """Have the next turn drawn, or end the episode. Says whether it goes on."""
@@ -104,20 +115,22 @@ class Playing:
             return self._end(play, "error")
         if (room := self._config.room_after(len(context), self._limit)) < 1:
             return self._end(play, "context")
-        self._batch.add(play.row, context, room)
+        key, drawn = self._starts[play.index].key, sum(len(response.ids) for response in play.responses)
+        self._sampler.submit(Request(play.index, context, key, room, self._stop_ids, state.stop_strings, drawn))
         return True
 
-    def _act(self, play: _Play) -> None:
-        message = play.transcript.say(play.row.response, play.row.finished, play.row.stop_strings)
+    def _act(self, play: _Play, response: Response) -> None:
+        play.responses.append(response)
+        message = play.transcript.say(list(response.ids), response.finished, play.state.stop_strings)
         play.state.turns += 1
-        if not play.row.finished:
+        if not response.finished:
             play.cut_turns += (play.state.turns,)
         self._stepping.append((play, self._pool.step(play.state, message)))
 
     def _observe(self) -> None:
         while self._stepping:
             play, call = self._stepping[0]
-            if step := self._pool.stepped(call, play.state):
+            if step := self._pool.wait_for_step(call, play.state):
                 play.state.take(step)
                 play.invalid += bool(step.invalid)
                 play.tool_errors += tuple(step.errors)
@@ -141,9 +154,11 @@ class Playing:
             tool_errors=play.tool_errors,
             cut_turns=play.cut_turns,
             notes=frozenset(play.transcript.notes),
+            log_probs=np.concatenate([[], *(response.log_probs for response in play.responses)], dtype=np.float32),
+            versions=frozenset(response.version for response in play.responses),
         )
-        del self._open[play.row]
-        self._batch.drop(play.row)
+        del self._open[play.index]
+        self._sampler.release(play.index)
         self._pool.release(state)
         return False
 

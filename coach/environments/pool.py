@@ -71,7 +71,6 @@ class EnvironmentPool:
         self._idle: list[Environment] = []
         self.can_copy = callable(getattr(self.idle_env(), "copy", None))
         self.can_score = callable(getattr(self.idle_env(), "score", None))
-        self.copies, self.scores = self.can_copy, self.can_score  # RENAMED
 
     def run_guarded(self, method: str, work: Callable[[], T]) -> T:
         """The result of `work`, which calls an environment's `method` in this thread, under `stall_timeout`."""
@@ -106,8 +105,6 @@ class EnvironmentPool:
         elif error := call.outcome.exception():
             state.error = _failure_message("step", error)
         return None if state.error else call.outcome.result()
-
-    spare, watched, restored, stepped = idle_env, run_guarded, wait_for_restore, wait_for_step  # RENAMED
 
     def abandon(self, call: Call[Any]) -> None:
         """Close the environments of a call whenever it ends. It is not made if it has not begun."""

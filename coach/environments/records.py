@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from coach.data import Group
 from coach.environments.base import Message, Task
 
@@ -51,3 +53,7 @@ class Episode:
     """The metrics that count what happened as it was scored."""
     notes: frozenset[str] = field(default=frozenset(), compare=False)
     """Where coach's own syntax made up for the chat template."""
+    log_probs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32), compare=False)
+    """The sampler's, for the sampled tokens of all rows."""
+    versions: frozenset[int] = field(default=frozenset(), compare=False)
+    """Those of the weights that drew its turns."""

@@ -1,37 +1,38 @@
-"""Playing episodes with the weights that are being trained, in the training processes."""
+"""Playing episodes, each rank a share of them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from coach.config.rollouts import EpisodeConfig
 from coach.data import Encoder
 from coach.data.examples import ExampleEncoder
-from coach.environments.base import EnvironmentFactory, Task
+from coach.environments.base import EnvironmentFactory, Task, tasks_of
 from coach.environments.playing import Playing
 from coach.environments.pool import EnvironmentPool
 from coach.environments.records import Episode, Start
-from coach.environments.tasks import tasks_of
 from coach.environments.tools import ToolEnvironment
 from coach.errors import CoachError
 from coach.plugins import redacted, users_code
-from coach.rewards.base import Verdict, checked
-from coach.sampling.batch import Batch
-from coach.sampling.sampler import ActorSampler
+from coach.rewards.base import RewardResult, check_score
+from coach.sampling import ActorSampler, Sampler
+from coach.sampling.sampler import share_of
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
-
-_LOOKAHEAD = 128
-"""The cache keeps room for so many more tokens of each episode. Most turns are far shorter than their limit."""
+from coach.strategies.signals import abandonable
 
 _told = WeakKeyDictionary[Any, set[str]]()
 """The notes on each tokenizer's template that were shown. A run has several runners."""
 
 
 class EpisodeRunner:
-    """Plays many episodes together. Every rank makes the same calls. Close it, or use it in a `with` statement."""
+    """Plays many episodes together. Every rank makes the same calls. Close it, or use it in a `with` statement.
+
+    The turns are drawn by `sampler`, by default from the weights of `actor`.
+    """
 
     def __init__(
         self,
@@ -41,12 +42,14 @@ class EpisodeRunner:
         tokenizer: Any,
         config: EpisodeConfig,
         strategy: Strategy | None = None,
+        sampler: Sampler | None = None,
     ) -> None:
         if config.max_prompt_length:
             raise CoachError("max_prompt_length does not apply to episodes, which are never cut: use max_length")
         self._config, self._world = config, world_and_seed(strategy)[0]
         self._encoder = ExampleEncoder(tokenizer, config)
-        self._sampler = ActorSampler(actor, config, self._world, Encoder(tokenizer, config).stop_ids, tokenizer)
+        self._sampler = sampler or ActorSampler(actor, tokenizer)
+        self._stop_ids = actor.stop_ids | {*Encoder(tokenizer, config).stop_ids, *config.stop_token_ids}
         self._limit = min(filter(None, [config.max_length, actor.position_limit]), default=None)
         self._has_played, self._batches_with_tool_errors = False, 0
         with self._world.failing_together():
@@ -54,7 +57,9 @@ class EpisodeRunner:
 
     def tasks(self, split: str) -> list[Task]:
         """The environment's tasks for `train`, `validation` or `test`."""
-        shares = self._world.each(lambda: self._pool.watched("tasks", partial(tasks_of, self._pool.spare(), split)))
+        shares = self._world.each(
+            lambda: self._pool.run_guarded("tasks", partial(tasks_of, self._pool.idle_env(), split))
+        )
         if any(share != shares[0] for share in shares):
             raise CoachError(f"the environment's {split} tasks differ between ranks: give it a fixed seed and order")
         return shares[0]
@@ -66,7 +71,12 @@ class EpisodeRunner:
         # Neighbours have one task, and replays that extend each other, so they share a cache and an environment.
         ranks = {task: rank for rank, task in enumerate(dict.fromkeys(start.task for start in starts))}
         order = sorted(range(len(starts)), key=lambda i: (ranks[starts[i].task], list(map(repr, starts[i].replay))))
-        episodes = self._sampler.share_out(starts, order, self._play, _LOOKAHEAD)
+        world, share = self._world, [starts[index] for index in share_of(order, self._world)]
+        playing = Playing(self._sampler, self._pool, self._encoder, self._config, self._stop_ids, self._limit)
+        with self._sampler.sampling(self._config, multi_turn=True), world.failing_together(), abandonable():
+            played = playing.play(share)
+        by_index = dict(zip(order, chain.from_iterable(world.data.all_gather(played)), strict=True))
+        episodes = [by_index[index] for index in range(len(starts))]
         self._report(episodes)
         return self._scored(episodes)
 
@@ -80,13 +90,10 @@ class EpisodeRunner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _play(self, batch: Batch, starts: list[Start]) -> list[Episode]:
-        return Playing(batch, self._pool, self._encoder, self._config, self._limit).play(starts)
-
     def _scored(self, episodes: list[Episode]) -> list[Episode]:
         """With what the environment makes of whole episodes, if it offers that."""
         places = [place for place, one in enumerate(episodes) if one.turns and not one.error]
-        if self._pool.scores and places:
+        if self._pool.can_score and places:
             # Rank 0's, since a judge may answer each rank otherwise.
             verdicts = self._world.each(lambda: self._verdicts([episodes[place] for place in places]))[0]
             for place, verdict in zip(places, verdicts, strict=True):
@@ -102,18 +109,18 @@ class EpisodeRunner:
                 self._world.warn(f"{len(errors)} of {len(places)} episodes are left out, the first because {errors[0]}")
         return episodes
 
-    def _verdicts(self, episodes: list[Episode]) -> list[Verdict]:
-        env: Any = self._pool.spare()
+    def _verdicts(self, episodes: list[Episode]) -> list[RewardResult]:
+        env: Any = self._pool.idle_env()
         if isinstance(env, ToolEnvironment):  # its rewards have limits of their own, and talk to the other ranks
-            return env.judge(episodes)
+            return env.evaluate(episodes)
         with users_code("the environment's score failed"):
-            scores = self._pool.watched("score", lambda: list(env.score(episodes)))
+            scores = self._pool.run_guarded("score", lambda: list(env.score(episodes)))
         if len(scores) != len(episodes):
             raise CoachError(f"the environment's score gave {len(scores)} scores for {len(episodes)} episodes")
         return [
-            Verdict(error=redacted(str(score) or repr(score)))
+            RewardResult(error=redacted(str(score) or repr(score)))
             if isinstance(score, Exception)
-            else Verdict(checked(type(env).__name__, score, str(one.task), one.messages[-1:]))
+            else RewardResult(check_score(type(env).__name__, score, str(one.task), one.messages[-1:]))
             for score, one in zip(scores, episodes, strict=True)
         ]
 

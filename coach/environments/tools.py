@@ -231,8 +231,6 @@ class ToolEnvironment:
         results = dict(zip(chain.from_iterable(by_task.values()), self._rewards.evaluate(samples), strict=True))
         return [results[index] for index in range(len(episodes))]
 
-    judge = evaluate  # RENAMED
-
     def close(self) -> None:
         pass
 

@@ -325,6 +325,3 @@ def _base_key(path: str, weights: dict[str, str]) -> str:
 
 def _note_path(key: str) -> Path:
     return Path(os.environ.get("COACH_CACHE") or "~/.cache/coach").expanduser() / "bases" / key
-
-
-chosen = resolve_base  # RENAMED

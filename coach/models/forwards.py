@@ -122,6 +122,3 @@ def _rope_forward(rotary: nn.Module, x: Tensor, position_ids: Tensor, *args: Any
         return results[0]
     order = torch.tensor([row for rows in rows_by_scaling.values() for row in rows], device=x.device).argsort()
     return tree_map(lambda *parts: torch.cat(parts, dim=-3).index_select(-3, order), *results)
-
-
-wanted_inputs = last_layer_inputs  # RENAMED

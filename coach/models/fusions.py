@@ -210,6 +210,3 @@ def _weight_first(rows: Tensor, weight: Tensor) -> Tensor:
     if len(rows) % 16 > 4:
         return torch.mm(weight, nn.functional.pad(rows, (0, 0, 0, -len(rows) % 16)).T)[:, : len(rows)]
     return torch.mm(weight, rows.T)
-
-
-in_layers = few_row_products  # RENAMED

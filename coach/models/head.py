@@ -112,6 +112,3 @@ def _product(hidden: Tensor, weight: Tensor) -> Tensor:
     with torch.no_grad():
         level = (hidden @ weight[:: max(1, len(weight) // 256)].T).amax(dim=1, keepdim=True)
     return torch.addmm(-level, hidden, weight.T).float().add_(level)
-
-
-plain = plain_tensor  # RENAMED

@@ -101,6 +101,3 @@ def read_statistics(folder: Path, config: PreTrainedConfig) -> None:
     """Give `config` the statistics of the adapter in `folder`. Those of its base do not hold for it."""
     path = folder / STATISTICS_FILE
     set_statistics(config, cast(ScoreStatistics, origin.read_json(path)) if path.exists() else None)
-
-
-ADAPTER_FILE = STATISTICS_FILE  # RENAMED

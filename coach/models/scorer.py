@@ -207,7 +207,3 @@ def initial_weights(model: nn.Module) -> dict[str, Tensor]:
 def shortest_limit(models: Iterable[Any]) -> int | None:
     """The longest row that all `models` take."""
     return min(filter(None, (model.position_limit for model in models)), default=None)
-
-
-given_weights = initial_weights  # RENAMED
-layers_of = families.layers_of  # RENAMED

@@ -99,8 +99,6 @@ class Reward:
 class ProgrammaticReward(Reward):
     """A function or a rule. Unlike a model, it may fail on one sample and still score the others."""
 
-    def __init_subclass__(cls) -> None: cls.evaluate = vars(cls).get("judge", cls.evaluate)  # type: ignore  # RENAMED  # fmt: skip
-
     def __call__(
         self, prompts: Sequence[Content], completions: Sequence[Content], **columns: Any
     ) -> list[float | None]:
@@ -321,7 +319,3 @@ def _describe(prompt: Content, *completions: Content) -> str:
     """Samples of one prompt, short enough for an error message."""
     more = f", or one of {len(completions) - 1} more," if len(completions) > 1 else ""
     return f"the completion {short_repr(completions[0])}{more} of the prompt {short_repr(prompt)}"
-
-
-Verdict = RewardResult  # RENAMED
-checked = check_score  # RENAMED

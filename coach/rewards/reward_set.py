@@ -33,8 +33,6 @@ from coach.strategies.prepared import PreparedModel, unwrap
 from coach.strategies.signals import abandonable
 from coach.strategies.world import World
 
-from coach.rewards.models import critic_source, is_classifier  # RENAMED  # noqa  # isort: skip
-
 RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (KnightsAndKnaves, GSM8K, Math)}
 
 RewardSpec = str | Path | Callable[..., Any]
@@ -227,8 +225,6 @@ class RewardSet:
             self._world.warn(f"{costly} of {count} answers were too costly for math-verify to check, and score 0")
         return totals
 
-    judge = evaluate  # RENAMED
-
     @abandonable()
     def _evaluate_local(self, by_prompt: Sequence[RewardInputs]) -> dict[str, list[RewardResult]]:
         """Classifiers, functions and rules score only this rank's share of the prompts."""
@@ -276,6 +272,3 @@ def _to_inputs(samples: Sequence[PromptCompletions]) -> list[RewardInputs]:
         columns |= {"completion_ids": list(ids), "completion_finished": list(finished)}
         by_prompt.append(RewardInputs([prompt.content] * count, completions, columns, turns))
     return by_prompt
-
-
-Answers = PromptCompletions  # RENAMED

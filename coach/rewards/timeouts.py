@@ -274,5 +274,3 @@ def _reset_after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)
-
-Running = AsyncCall  # RENAMED

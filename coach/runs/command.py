@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_running: list[str] = []
+_running: list[str | None] = []
 
 
 @contextmanager
-def running(command: str) -> Iterator[None]:
-    """The block is the work of `coach COMMAND`."""
+def running(command: str | None) -> Iterator[None]:
+    """The block is the work of `coach COMMAND`. With None, no command would resume it."""
     _running.append(command)
     try:
         yield
@@ -28,6 +28,8 @@ def resume_command(run: str | Path, *flags: str, config: str = "config.yaml") ->
     A command takes its settings from the run's file `config`, so it shows no private value. A script's own command is
     given only if it needs no `flags`, and holds nothing but flags, numbers and `run`. Otherwise there is None.
     """
+    if _running and not _running[-1]:
+        return None
     if _running:
         words = [*coach_program(), _running[-1], "--config", Path(run, config), "--output", run]
         return shlex.join(map(str, [*words, *flags]))

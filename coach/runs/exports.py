@@ -206,6 +206,3 @@ def _is_unedited_card(path: Path) -> bool:
 
 def _to_yaml(content: Mapping[str, Any]) -> str:
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
-
-
-PAPERS = DOCUMENTS  # RENAMED

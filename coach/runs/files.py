@@ -144,6 +144,3 @@ def truncate_log(path: Path, step: int) -> None:
                 if line.endswith(b"\n"):
                     end = file.tell()
         file.truncate(end)
-
-
-NAMES, append, read, keep_until = LOGS, append_rows, read_rows, truncate_log  # RENAMED

@@ -12,13 +12,16 @@ from filelock import FileLock, Timeout
 
 from coach.config.documents import dump_document
 from coach.errors import CoachError
-from coach.runs import checkpoint, exports, files, logs
+from coach.runs import checkpoint, exports, files
 from coach.runs.settings import library_versions
 
 FORMAT = 1
 _RECORD, _LOCK = "run.json", ".lock"
 
-_LITTER = {_LOCK, f".{_RECORD}.partial", "lost+found", ".DS_Store", ".gitkeep"}
+INPUTS = "inputs"
+"""The folder for copies of the loaded models that `coach.train` was given."""
+
+_LITTER = {_LOCK, INPUTS, f".{_RECORD}.partial", "lost+found", ".DS_Store", ".gitkeep"}
 """What a folder may hold and still count as empty."""
 _OWN_FOLDERS = (*exports.NAMES, "checkpoints", "tensorboard")
 
@@ -118,8 +121,8 @@ class RunFolder:
         for manifest in self.checkpoints.glob(f"*/{checkpoint.MANIFEST}"):
             with suppress(OSError):  # an earlier release left it open to all; some file systems have no modes
                 manifest.chmod(files.PRIVATE)
-        for name in logs.NAMES:
-            logs.keep_until(self.path / name, -1 if resumed_at is None else resumed_at)
+        for name in files.LOGS:
+            files.truncate_log(self.path / name, -1 if resumed_at is None else resumed_at)
 
     def write_settings(self, name: str, settings: Mapping[str, Any]) -> None:
         """Write a file for `--config`. With `accept_changes` in it, a command would accept every later change too."""
@@ -157,7 +160,7 @@ class RunFolder:
 
     def flush_logs(self) -> None:
         """Put the logs on the disk, so that no checkpoint is ahead of them."""
-        for name in logs.NAMES:
+        for name in files.LOGS:
             if (self.path / name).exists():
                 files.flush(self.path / name)
 
@@ -168,7 +171,7 @@ class RunFolder:
                 checkpoint.remove(path)
 
     def _has_work(self) -> bool:
-        metrics = self.path / logs.METRICS
+        metrics = self.path / files.METRICS
         if checkpoint.find(self.checkpoints) or self.holds_model() or (metrics.exists() and metrics.stat().st_size):
             return True
         # An agent pipeline keeps its stages' results, and the run folders of its training, in a folder for each round.

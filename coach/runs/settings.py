@@ -5,22 +5,23 @@ A number, a switch and a choice are harmless by their type. Any other value is p
 
 import importlib.metadata
 import json
+import pkgutil
 import platform
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from coach.config.base import ARGUMENTS, PRIVATE
-from coach.config.commands import training
+from coach.config.base import ARGUMENTS, PRIVATE, Config
 from coach.plugins import REFERENCE, SHORTEST_SECRET, labels_of
+from coach.registry import ALGORITHMS
 
 _LIBRARIES = ("coach", "torch", "transformers", "datasets", "colossalai")
 
 _HARMLESS_TEXTS = {
     "trainer": r"\w+",
+    "algorithm": "|".join(ALGORITHMS),
     "chat_template": "model|simple",
     "encoding": "utf-8",
     "env": "sql|shop|textworld|tools",
@@ -32,10 +33,6 @@ _HARMLESS_TEXTS = {
     # Each of these has matched a layer of the model.
     "lora_targets": r"[\w.]+",
     "lora_train_modules": r"[\w.]+",
-}
-_ON_THE_HUB = {
-    **dict.fromkeys(("pretrain", "base", "reference", "critic", "reward", "embedding_model"), "models"),
-    **dict.fromkeys(("data", "eval_data", "ptx_data"), "datasets"),
 }
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@[\w.-]+)?(?:#[\w.+%:\[\]-]+)?(?::[\d./]+)?")
 
@@ -111,9 +108,9 @@ def library_versions() -> dict[str, str]:
 
 def _is_harmless(name: str, text: str) -> bool:
     pattern = r"\d[\w.+!-]*" if str(name).startswith("version of ") else _HARMLESS_TEXTS.get(name, "")
-    if not text or text in _choices()[name] or re.fullmatch(pattern, text):
+    if not text or re.fullmatch(pattern, text) or text in _choices(name):
         return True
-    return name in _ON_THE_HUB and _came_from_the_hub(_ON_THE_HUB[name], text)
+    return any(_came_from_the_hub(kind, text) for kind in ("models", "datasets"))
 
 
 def _came_from_the_hub(kind: str, text: str) -> bool:
@@ -124,17 +121,20 @@ def _came_from_the_hub(kind: str, text: str) -> bool:
     return bool(found and Path(HF_HUB_CACHE, "--".join([kind, *found[1].split("/")]), "snapshots").is_dir())
 
 
-@cache
-def _choices() -> Mapping[str, set[Any]]:
+def _choices(name: str) -> set[Any]:
+    """The values that the setting `name` has as its choices in any class of settings, a user's included."""
+
     def literals(kind: Any) -> Iterator[Any]:
         for part in get_args(kind):
             yield from [part] if get_origin(kind) is Literal else literals(part)
 
-    choices = defaultdict[str, set[Any]](set)
-    for config in vars(training).values():
-        for name, field in getattr(config, "__dataclass_fields__", {}).items():
-            choices[name].update(literals(field.type))
-    return choices
+    def subclasses(kind: type[Config]) -> set[type[Config]]:
+        return {kind}.union(*map(subclasses, kind.__subclasses__()))
+
+    for declaring in (*(path for path, _ in ALGORITHMS.values()), "coach.agents.config", "coach.jobs.settings"):
+        pkgutil.resolve_name(declaring)
+    declared = (config.__dataclass_fields__.get(name) for config in subclasses(Config))
+    return {choice for field in declared if field for choice in literals(field.type)}
 
 
 def _same(name: str, first: Any, second: Any) -> bool:

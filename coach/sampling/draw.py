@@ -10,20 +10,27 @@ from coach.config.rollouts import SamplingConfig
 _BLOCK = 256
 
 
-def choose(logits: Tensor, keys: Tensor, position: Tensor, seen: Tensor | None, config: SamplingConfig) -> Tensor:
-    """The next token of each row, or -1 where the logits are not numbers.
+def choose(
+    logits: Tensor, keys: Tensor, position: Tensor, seen: Tensor | None, config: SamplingConfig
+) -> tuple[Tensor, Tensor]:
+    """The next token of each row, or -1 where the logits are not numbers, and its log-probability.
 
     `logits` and the mask `seen`, which the repetition penalty needs, are [rows, vocabulary]; the others [rows].
     """
+    temperature = config.temperature or 1.0
+    scores = scaled = logits if temperature == 1 else logits / temperature
     if seen is not None:
         penalised = torch.where(logits < 0, logits * config.repetition_penalty, logits / config.repetition_penalty)
-        logits = torch.where(seen, penalised, logits)
+        scores = torch.where(seen, penalised, logits) / temperature
     if config.greedy:
-        tokens = logits.argmax(dim=1)
+        tokens, log_total = scores.argmax(dim=1), None
     else:
-        logits = logits if config.temperature == 1 else logits / config.temperature
-        tokens = gumbel_max(truncate(logits, config.top_k, config.top_p), keys, position)
-    return torch.where(logits.amax(dim=1).isfinite(), tokens, -1)
+        scores = truncate(scores, config.top_k, config.top_p)
+        tokens, log_total = gumbel_max(scores, keys, position)
+    if log_total is None or scores is not scaled:
+        log_total = scaled.logsumexp(dim=1)
+    log_probs = scaled.gather(1, tokens.clamp(max=logits.shape[1] - 1)[:, None])[:, 0] - log_total
+    return torch.where(log_total.isfinite(), tokens, -1), log_probs
 
 
 def truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
@@ -46,18 +53,19 @@ def truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
         size = min(8 * size, most)
 
 
-def gumbel_max(logits: Tensor, keys: Tensor, position: Tensor | int) -> Tensor:
-    """A draw from softmax(logits) that rounding seldom changes, unlike one through the cumulative distribution.
+def gumbel_max(logits: Tensor, keys: Tensor, position: Tensor | int) -> tuple[Tensor, Tensor]:
+    """A draw from softmax(logits), and their logsumexp.
 
-    It picks a block of tokens by its total probability and then a token in it, so it needs noise for a few hundred
-    values instead of the whole vocabulary.
+    Rounding seldom changes this draw, unlike one through the cumulative distribution. It picks a block of tokens by its
+    total probability and then a token in it, so it needs noise for a few hundred values and not the whole vocabulary.
     """
     rows, vocab = logits.shape
     blocks = nn.functional.pad(logits, (0, -vocab % _BLOCK), value=-math.inf).view(rows, -1, _BLOCK)
     noise = _gumbel(keys, position, _BLOCK + blocks.shape[1])
-    block = (blocks.logsumexp(dim=2) + noise[:, _BLOCK:]).argmax(dim=1)
+    totals = blocks.logsumexp(dim=2)
+    block = (totals + noise[:, _BLOCK:]).argmax(dim=1)
     chosen = blocks[torch.arange(rows, device=logits.device), block]
-    return block * _BLOCK + (chosen + noise[:, :_BLOCK]).argmax(dim=1)
+    return block * _BLOCK + (chosen + noise[:, :_BLOCK]).argmax(dim=1), totals.logsumexp(dim=1)
 
 
 def _gumbel(keys: Tensor, position: Tensor | int, count: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from coach.models import Actor, families
-from coach.models.layout import pad, token_inputs
+from coach.models.packing import pad, token_inputs
 from coach.sampling.rows import Row
 
 

@@ -7,12 +7,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from coach.models import Actor, last_layer
-from coach.models.attention import attention_inputs
-from coach.models.layout import token_inputs
+from coach.models import Actor, forwards
+from coach.models.packing import attention_inputs, token_inputs
 from coach.models.transfer import to_device
-from coach.sampling.attention import ChunkAttention, TokenAttention
-from coach.sampling.pages import Pages, Table
+from coach.sampling.pages import ChunkAttention, Pages, Table, TokenAttention
 from coach.sampling.rows import Row
 
 PREFILL_TOKENS = 4096
@@ -173,7 +171,7 @@ class PagedDecoder:
         inputs = token_inputs(model, ids[None], positions[None]) | attention_inputs(attention)
         if not chunks:
             return self._actor.states(**inputs)[0]
-        states = self._actor.states(**inputs, **last_layer.wanted_inputs(model, last, self._device))[0]
+        states = self._actor.states(**inputs, **forwards.last_layer_inputs(model, last, self._device))[0]
         return states[to_device(last, self._device)]
 
     def _layer(self, layer: int, k: Tensor) -> Tensor:

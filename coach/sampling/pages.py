@@ -1,8 +1,20 @@
-"""Who holds which page of the key-value cache. Rows that begin alike hold the same pages."""
+"""The pages of the key-value cache: who holds which, and attention over them. Rows that begin alike share pages.
+
+A layer's cache is [keys and values, heads, pages, tokens in a page, head size].
+"""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from coach.models.packing import attend
+from coach.models.transfer import to_device
 
 _Name = tuple[int, tuple[int, ...]]
 """The page before a full page, and its own ids. Whoever holds a page holds the one before it, so this is unique."""
@@ -81,3 +93,117 @@ class Pages:
                 heapq.heappush(self._free, page)
                 if page in self._names:
                     del self._by_name[self._names.pop(page)]
+
+
+_READERS = 16
+"""The most rows that ask a shared page together."""
+
+
+class ChunkAttention:
+    """Several new tokens of one row attend to its pages, in which they lie already."""
+
+    def __init__(self, table: Table, new: int, device: torch.device) -> None:
+        self._length, self._past = table.length, table.length - new
+        self._pages = to_device(table.pages, device)
+        self._visible = None
+        if self._past > new:
+            self._visible = torch.ones(new, table.length, dtype=torch.bool, device=device).tril(self._past)
+
+    def __call__(self, cache: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        if not self._past:
+            return attend(q, k, v, scale)
+        k, v = cache.index_select(2, self._pages).flatten(2, 3)[:, None, :, : self._length]
+        if self._visible is not None:
+            return attend(q, k, v, scale, self._visible)
+        # The causal kernel skips half of the work, which pays for a few idle queries.
+        return attend(torch.nn.functional.pad(q, (0, 0, self._past, 0)), k, v, scale)[:, :, self._past :]
+
+
+class TokenAttention:
+    """The last token of many rows attends to their pages, without laying any row's keys side by side.
+
+    Each page is attended to on its own, and a row's results are then weighted by their share of its softmax. Pages with
+    one reader are read where they lie. A shared page is read once for several rows.
+    """
+
+    def __init__(self, tables: Sequence[Table], size: int, like: Tensor) -> None:
+        counts = np.array([len(table.pages) for table in tables])
+        pages = np.fromiter(chain.from_iterable(table.pages for table in tables), np.int64)
+        rows, filled = np.repeat(np.arange(len(tables)), counts), np.full(len(pages), size)
+        filled[counts.cumsum() - 1] = [(table.length - 1) % size + 1 for table in tables]
+        alone = np.bincount(pages)[pages] == 1
+        self._device, results = like.device, np.empty_like(pages)
+        self._passes: list[tuple[slice | Tensor, Tensor, Tensor | None]] = []
+        if alone.any():
+            results[alone] = self._plan_own(pages[alone], rows[alone], filled[alone], size, like)
+        if not alone.all():
+            before = sum(readers.numel() for _, readers, _ in self._passes)
+            results[~alone] = before + self._plan_shared(pages[~alone], rows[~alone])
+        held = np.arange(counts.max()) < counts[:, None]
+        places = np.zeros(held.shape, np.int64)
+        places[held] = results
+        self._places, self._padding = self._tensor(places), self._tensor(~held[:, :, None])
+
+    def __call__(self, cache: Tensor, q: Tensor, scale: float | None) -> Tensor:
+        """`q` and the result are [1, heads, rows, head size]."""
+        heads, size = cache.shape[1], q.shape[3]
+        # Heads that share keys ask as one head with several queries, so the cache is read once.
+        queries = q[0].unflatten(0, (heads, -1)).transpose(1, 2)
+        outputs, totals = [], []
+        for pages, readers, bias in self._passes:
+            k, v = cache[:, :, pages] if isinstance(pages, slice) else cache.index_select(2, pages)
+            asking = queries.index_select(1, readers.flatten()).view(heads, len(readers), -1, size)
+            output, total = _attend_with_total(asking, k, v, bias, scale)
+            outputs.append(output.reshape(heads, readers.numel(), -1, size))
+            totals.append(total.reshape(heads, readers.numel(), -1))
+        output, total = (
+            (parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+            .index_select(1, self._places.flatten())
+            .unflatten(1, self._places.shape)
+            for parts in (outputs, totals)
+        )
+        shares = total.masked_fill_(self._padding, -math.inf).softmax(dim=2)
+        return (output * shares[..., None]).sum(dim=2).to(q.dtype).transpose(1, 2).reshape(q.shape)
+
+    def _plan_own(self, pages: np.ndarray, rows: np.ndarray, filled: np.ndarray, size: int, like: Tensor) -> np.ndarray:
+        """Add the pass over pages with one reader, and give the place of each in its results."""
+        low, high = int(pages.min()), int(pages.max()) + 1
+        # Pages in between are attended to in vain. Where they are most, a copy of the others costs less.
+        dense = high - low <= 2 * len(pages)
+        places, count = (pages - low, high - low) if dense else (np.arange(len(pages)), len(pages))
+        readers, lengths = np.zeros((count, 1), np.int64), np.full((count, 1), size)
+        readers[places, 0], lengths[places, 0] = rows, filled
+        hidden = self._tensor(np.arange(size) >= lengths)[None, :, None]
+        bias = like.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
+        self._passes.append((slice(low, high) if dense else self._tensor(pages), self._tensor(readers), bias))
+        return places
+
+    def _plan_shared(self, pages: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Likewise for shared pages, which are always full."""
+        order = pages.argsort(kind="stable")
+        distinct, first, counts = np.unique(pages[order], return_index=True, return_counts=True)
+        width = min(counts.max(), _READERS)
+        visits = -(-counts // width)
+        places = np.empty_like(pages)
+        places[order] = np.arange(len(pages)) + np.repeat((visits.cumsum() - visits) * width - first, counts)
+        readers = np.zeros(visits.sum() * width, np.int64)
+        readers[places] = rows
+        visited = distinct.repeat(visits)
+        adjacent = (np.diff(visited) == 1).all()
+        read = slice(int(visited[0]), int(visited[-1]) + 1) if adjacent else self._tensor(visited)
+        self._passes.append((read, self._tensor(readers).view(-1, width), None))
+        return places
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return to_device(values, self._device)
+
+
+def _attend_with_total(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """Attention, and the logarithm of its softmax's denominator. torch's kernels give it, but its public call not."""
+    if q.device.type == "cpu":
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+    bias = None if bias is None else bias.expand(*q.shape[:3], -1)
+    output, total, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, scale=scale)
+    return output, total[:, :, : q.shape[2]]  # the kernel pads it

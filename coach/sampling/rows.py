@@ -6,29 +6,39 @@ from typing import Protocol
 
 from torch import Tensor
 
+from coach.sampling.sampler import Request
+
 
 @dataclass(eq=False)
 class Row:
     """One response, or the turns of one episode."""
 
-    key: int
-    stop_strings: tuple[str, ...] = ()
+    request: Request
+    """Its latest."""
     ids: list[int] = field(default_factory=list)
-    """The context, and then what was drawn in it."""
-    start: int = 0
-    """The length of the context."""
-    limit: int = 0
-    """The length at which the response is cut."""
-    position: int = 0
-    """The tokens drawn in all turns. With `key` it names the next draw."""
-    finished: bool = False
-    """Whether the response ended by itself."""
+    """The prompt, and then what was drawn after it."""
+    log_probs: list[float] = field(default_factory=list)
     number: int = field(default_factory=count().__next__)
     """Older rows are served first."""
 
     @property
+    def start(self) -> int:
+        """The length of the prompt."""
+        return len(self.request.prompt)
+
+    @property
+    def limit(self) -> int:
+        """The length at which the response is cut."""
+        return self.start + self.request.max_new_tokens
+
+    @property
+    def position(self) -> int:
+        """The tokens drawn in all turns. With the request's key it names the next draw."""
+        return self.request.position + len(self.log_probs)
+
+    @property
     def response(self) -> list[int]:
-        """What was drawn in this context."""
+        """What was drawn after the prompt."""
         return self.ids[self.start :]
 
 

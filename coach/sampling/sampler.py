@@ -1,95 +1,110 @@
-"""Drawing responses from the weights that are being trained, in the training processes."""
+"""What a trainer needs of a sampler, and how the ranks share out its requests."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
 
 from coach.config.rollouts import SamplingConfig
 from coach.errors import CoachError
-from coach.models import Actor, products
-from coach.sampling.batch import Batch, Stops
-from coach.sampling.rows import Row
 from coach.strategies.prepared import PreparedModel
 from coach.strategies.signals import abandonable
 from coach.strategies.world import World
 
 T = TypeVar("T")
-R = TypeVar("R")
-
-LOOKAHEAD = 256
-"""The cache keeps so many tokens free for each response. Most end long before their limit."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """One response to draw. Its tokens depend on `key`, and not on the other requests."""
+    """One response to draw."""
 
-    prompt: tuple[int, ...]
+    id: int
+    """Names it within a `Sampler.sampling` block. The turns of an episode share one."""
+    prompt: Sequence[int]
     key: int
+    """The seed of its randomness. Its tokens should depend on this and not on the other requests."""
     max_new_tokens: int
+    stop_token_ids: Collection[int] = ()
+    stop_strings: tuple[str, ...] = ()
+    position: int = 0
+    """The tokens that earlier turns drew with this key."""
 
 
 @dataclass(frozen=True)
 class Response:
-    """The ids as sampled, with the token that ended them. `finished` is false if they ran into their limit."""
+    """The answer to the request `id`."""
 
-    ids: tuple[int, ...]
+    id: int
+    ids: Sequence[int]
+    """As sampled, with the token that ended them."""
+    log_probs: Sequence[float] | np.ndarray = field(compare=False)
+    """Of each token, at the sampling temperature and before top-k, top-p and the repetition penalty."""
     finished: bool
+    """False if it ran into its limit."""
+    version: int
+    """That of the weights which drew it."""
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.ids) == len(self.log_probs):
+            raise CoachError(
+                f"a response needs at least one token and a log-probability for each, not {len(self.ids)} ids and "
+                f"{len(self.log_probs)} log_probs"
+            )
 
 
-class Sampler(Protocol):
-    """What a trainer needs of a source of responses."""
+class Sampler(ABC):
+    """Draws responses. Each rank has one, and submits its share of a batch to it."""
 
-    def sample(self, requests: Sequence[Request]) -> list[Response]:
-        """A response to each request. Every rank calls it with the same requests, and gets them all."""
+    running = 0
+    """How many requests it is decoding. Episodes wait for their environments only once this is low."""
+
+    @abstractmethod
+    def update_weights(self, actor: PreparedModel, version: int) -> None:
+        """Sample from the weights that `actor` has now. `version` is the number of steps that they have taken.
+
+        Every rank calls it, so it may call `actor.state_dict()`.
+        """
+
+    def sampling(self, config: SamplingConfig, multi_turn: bool = False) -> AbstractContextManager[object]:
+        """Every rank enters this around a batch's requests. `config` has their temperature, top-k and so on.
+
+        With `multi_turn`, a request may go on from an earlier one with the same id, until that id is released.
+        """
+        self.config = config
+        return nullcontext()
+
+    @abstractmethod
+    def submit(self, request: Request) -> None:
+        """Queue `request`, without waiting for it."""
+
+    @abstractmethod
+    def collect(self) -> list[Response]:
+        """Work or wait for a while, and give the responses that have ended since the last call, in any order."""
+
+    def release(self, id: int) -> None:  # noqa: B027 (few samplers keep anything between turns)
+        """The episode with this id has ended."""
 
 
-class ActorSampler:
-    """Each rank gathers the actor's weights once and samples its share of the requests."""
+def sample(sampler: Sampler, requests: Sequence[Request], config: SamplingConfig, world: World) -> list[Response]:
+    """A response to each request. Every rank calls it with the same requests, and gets all responses."""
+    # Neighbours share a prompt or have one of about the same length.
+    share = share_of(sorted(requests, key=lambda request: (len(request.prompt), tuple(request.prompt))), world)
+    responses: list[Response] = []
+    with sampler.sampling(config), world.failing_together(), abandonable():
+        for request in share:
+            sampler.submit(request)
+        while len(responses) < len(share):
+            responses += sampler.collect()
+        if sorted(response.id for response in responses) != sorted(request.id for request in share):
+            raise CoachError("the sampler must give one response for each request, with that request's id")
+    by_id = {response.id: response for part in world.data.all_gather(responses) for response in part}
+    return [by_id[request.id] for request in requests]
 
-    def __init__(
-        self, actor: Any, config: SamplingConfig, world: World, stop_ids: Collection[int] = (), tokenizer: Any = None
-    ) -> None:
-        if config.stop_strings and not hasattr(tokenizer, "decode"):
-            raise CoachError("stop_strings need a tokenizer that can decode")
-        self._actor, self._config, self._world = actor, config, world
-        self.stop_ids = actor.stop_ids | {*stop_ids, *config.stop_token_ids}
-        self._stops = Stops(self.stop_ids, tokenizer)
 
-    def sample(self, requests: Sequence[Request]) -> list[Response]:
-        # Neighbours share a prompt or have one of about the same length.
-        order = sorted(range(len(requests)), key=lambda i: (len(requests[i].prompt), requests[i].prompt))
-        return self.share_out(requests, order, self._respond, LOOKAHEAD)
-
-    def share_out(
-        self,
-        items: Sequence[T],
-        order: Sequence[int],
-        work: Callable[[Batch, list[T]], list[R]],
-        lookahead: int | None = None,
-    ) -> list[R]:
-        """A result for each item. Each rank does `work` on a run of `order`, with a batch on the gathered weights."""
-        start, end = (len(order) * rank // self._world.size for rank in (self._world.rank, self._world.rank + 1))
-
-        @abandonable()
-        def here(actor: Actor) -> list[R]:
-            with products.in_layers(actor):
-                return work(Batch(actor, self._config, self._stops, lookahead), [items[i] for i in order[start:end]])
-
-        prepared = isinstance(self._actor, PreparedModel)
-        with self._actor.engine.gathered() if prepared else nullcontext(self._actor.eval()) as actor:
-            shares = self._world.each(lambda: here(actor))
-        results = dict(zip(order, (result for share in shares for result in share), strict=True))
-        return [results[i] for i in range(len(items))]
-
-    def _respond(self, batch: Batch, requests: list[Request]) -> list[Response]:
-        rows = [Row(request.key, tuple(self._config.stop_strings)) for request in requests]
-        for row, request in zip(rows, requests, strict=True):
-            batch.add(row, request.prompt, request.max_new_tokens)
-        left = len(rows)
-        while left:
-            for row in batch.step():
-                batch.drop(row)
-                left -= 1
-        return [Response(tuple(row.response), row.finished) for row in rows]
+def share_of(items: Sequence[T], world: World) -> Sequence[T]:
+    """This rank's consecutive part of `items`."""
+    rank, size = world.data.rank, world.data.size
+    return items[len(items) * rank // size : len(items) * (rank + 1) // size]

@@ -321,7 +321,3 @@ def prepared_optimizer(optimizer: Optimizer, model: nn.Module | None = None) -> 
 def world_and_seed(strategy: Strategy | None) -> tuple[World, int]:
     """The world and the seed of `strategy`. Without one, this process alone and the default seed."""
     return (strategy.world, strategy.seed) if strategy else (World.alone(), StrategyConfig.seed)
-
-
-of_offload = offload_warnings  # RENAMED
-LORA_BASE = lora_warnings("colossalai_gemini", 2, False)[0]  # RENAMED

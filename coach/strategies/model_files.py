@@ -219,7 +219,7 @@ def staging_into(path: Path) -> Iterator[Path]:
             if (staged / tokenizer_files.CONFIG_FILE).exists():
                 stale |= {file for name in tokenizer_files.STATE_FILES for file in path.glob(name)}
             for new in list(staged.iterdir()):
-                if new.name not in exports.PAPERS or not (path / new.name).exists():
+                if new.name not in exports.DOCUMENTS or not (path / new.name).exists():
                     files.commit(new, path / new.name)
                 stale.discard(path / new.name)
             for old in stale:
@@ -262,6 +262,3 @@ def _changes_frozen_weights(model: nn.Module, state: Mapping[str, Tensor]) -> bo
     before = model.state_dict() if frozen else {}
     shared = (name for name in frozen if name in before and name in state)
     return any(not before[name].equal(state[name].to(before[name])) for name in shared)
-
-
-joining = staging_into  # RENAMED

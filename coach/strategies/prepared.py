@@ -205,7 +205,3 @@ def _gather_rows(outputs: Iterable[tuple[MicroBatch, Tensor]], world: World, per
             local_rows |= {row: part.numpy() for row, part in zip(micro.rows, parts, strict=True)}
     rows = {row: part for rank_rows in world.data.all_gather(local_rows) for row, part in rank_rows.items()}
     return [torch.from_numpy(rows[row]) for row in range(len(rows))]
-
-
-by_continuation = _gather_rows  # RENAMED
-continuations = lambda groups: (row for group in groups for row in group.continuations)  # RENAMED  # noqa

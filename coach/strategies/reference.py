@@ -75,6 +75,13 @@ class Reference:
             self.model = self._frozen_copy()
         return score(self.model, groups, world, budget, **options)
 
+    def forward(self, groups: Sequence[Group], **options: Any) -> Any:
+        """The model's output on one micro-batch."""
+        if self._adapters is None:
+            return self.model(groups, **options)
+        with _reference_adapters(self.model, self._adapters):
+            return self.model(groups, **options, reference=True)
+
     def _frozen_copy(self) -> nn.Module:
         policy = self._policy
         assert policy is not None

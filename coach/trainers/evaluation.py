@@ -4,34 +4,40 @@
 the ranks share the work and all get the result. Each `*_interval` is a 95% confidence interval.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import NormalDist
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from coach.algorithms.base import sum_per_completion
 from coach.config.data import DataConfig, SupervisedDataConfig
 from coach.config.rollouts import SamplingConfig, ScoringConfig
 from coach.config.training import TrainConfig
 from coach.data import Group, Prompt, Rows, load_groups, load_prompts
 from coach.data.summaries import MARK
 from coach.errors import CoachError
-from coach.experience.generation import responses
-from coach.experience.statistics import count_failures
-from coach.losses.preference import wins
+from coach.experience import Batch
+from coach.losses import wins
 from coach.models import RewardModel
 from coach.models.scorer import shortest_limit
-from coach.rewards.loading import load_rewards
+from coach.rewards.reward_set import load_rewards
+from coach.rollouts.responders import responses
+from coach.rollouts.statistics import count_failures
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
-from coach.strategies.passes import continuations, score
-from coach.strategies.prepared import unwrap
-from coach.trainers.intervals import Estimate, pooled_mean, proportion
-from coach.trainers.objective import log_likelihoods, sums_of
-from coach.trainers.rows import readable, slices
+from coach.strategies.prepared import score, unwrap
+from coach.trainers.sources import readable, slices
+
+_Z = NormalDist().inv_cdf(0.975)
+
+Estimate = tuple[float, list[float] | None]
+"""A value, and the two ends of its interval. One row has no spread, and so no interval."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +60,7 @@ def evaluate_loss(
     sums, counts = list[float](), list[int]()
     for groups in _in_slices(rows, models):
         sums += (-_scores(actor, groups, strategy, micro_batch_tokens)).tolist()
-        counts += [len(own.trained) for own in continuations(groups)]
+        counts += Batch(groups).lengths.tolist()
     return _named(loss=pooled_mean(sums, counts)) | {"rows": len(rows), "tokens": sum(counts)}
 
 
@@ -78,8 +84,8 @@ def evaluate_pairs(
         if reference is None:
             scores = _scores(model, [group.last_turns() for group in groups], strategy, micro_batch_tokens)
         else:
-            ours, theirs = (_scores(one, groups, strategy, micro_batch_tokens) for one in (model, reference))
-            scores = sums_of(ours - theirs, [len(side) for group in groups for side in group.completions])
+            policy, frozen = (_scores(side, groups, strategy, micro_batch_tokens) for side in (model, reference))
+            scores = policy - frozen
         margins += (scores[0::2] - scores[1::2]).tolist()
     accuracy = proportion(float(wins(torch.tensor(margins)).sum()), len(rows))
     return _named(accuracy=accuracy, margin=pooled_mean(margins, [1] * len(rows))) | {"rows": len(rows)}
@@ -103,7 +109,7 @@ def evaluate_reward(
     prompts, _ = load_prompts(data, None, tokenizer, config, seed=seed, limit=actor.position_limit)
     rewards = load_rewards(reward, strategy=strategy)
     sums, counts, tokens, truncated, failures = [], [], 0, 0, Counter[str]()
-    for samples in responses(actor, prompts, tokenizer, config, strategy, rewards, reward_weights, scoring=config):
+    for samples in responses(actor, prompts, tokenizer, config, strategy, rewards, reward_weights):
         tokens += sum(len(sample.response.ids) for sample in samples)
         truncated += sum(not sample.finished for sample in samples)
         failures.update(count_failures(samples))
@@ -134,7 +140,7 @@ def evaluate_similarity(
     for numbers in slices(len(rows)):
         prompts = [_last_reply_apart(rows[number], tokenizer) for number in numbers]
         drawn = responses(actor, prompts, tokenizer, config, strategy, first_draw=numbers.start)
-        samples = [sample for own in drawn for sample in own]
+        samples = [sample for group in drawn for sample in group]
         pairs = [(str(sample.text), sample.prompt.columns["target"]) for sample in samples]
         truncated += sum(not sample.finished for sample in samples)
         cosines = world.once(partial(_cosines, embedder, pairs))
@@ -155,20 +161,21 @@ def _in_slices(rows: Rows[Group], models: Mapping[str, Any]) -> Iterator[list[Gr
 
 
 def _scores(model: Any, groups: list[Group], strategy: Strategy | None, budget: int) -> Tensor:
-    """[continuations] A reward model's scores, or an actor's log-likelihoods."""
+    """[completions] A reward model's scores, or an actor's log-likelihoods."""
     outputs = torch.cat(score(model, groups, world_and_seed(strategy)[0], budget))
     if not outputs.isfinite().all():
         raise CoachError("the model's outputs are not finite: its weights are broken, or it needs bf16 or fp32")
-    return log_likelihoods(outputs, groups) if model.per_token else outputs
+    batch = Batch(groups)
+    return sum_per_completion(outputs * batch.weights, batch.lengths.tolist()) if model.per_token else outputs
 
 
 def _last_reply_apart(group: Group, tokenizer: Any) -> Prompt:
     """What stands before the last run of trained tokens, with the text of that run as its `target`."""
-    own = group.continuations[0]
-    end = own.trained[-1] + 1
-    start = max((position + 1 for position in range(end) if not own.weights[position]), default=0)
-    context = group.prefix + own.ids[:start]
-    target = tokenizer.decode(own.ids[start:end], skip_special_tokens=True)
+    reply = group.continuations[0]
+    end = reply.trained[-1] + 1
+    start = max((position + 1 for position in range(end) if not reply.weights[position]), default=0)
+    context = group.prefix + reply.ids[:start]
+    target = tokenizer.decode(reply.ids[start:end], skip_special_tokens=True)
     return Prompt(context, tokenizer.decode(context), {"target": target})
 
 
@@ -177,6 +184,31 @@ def _cosines(embedder: Any, pairs: list[tuple[str, str]]) -> Tensor:
     sides = ([text.strip().removeprefix(MARK) for text in side] for side in zip(*pairs, strict=True))
     written, wanted = (torch.as_tensor(embedder.encode(side)).float().cpu() for side in sides)
     return torch.cosine_similarity(written, wanted)
+
+
+# 95% confidence intervals, for rows that are drawn independently.
+
+
+def proportion(successes: float, trials: int) -> Estimate:
+    """Wilson's interval, which stays within 0 and 1 and has a width even if all trials agree."""
+    share, pull = successes / trials, _Z**2 / trials
+    centre = (share + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return share, [max(0.0, centre - half), min(1.0, centre + half)]
+
+
+def pooled_mean(sums: Sequence[float], counts: Sequence[int]) -> Estimate:
+    """The mean of items that come in rows, such as tokens or a prompt's samples, from each row's sum and count.
+
+    The items of one row are alike, so the normal interval is taken from the spread between rows.
+    """
+    rows, total = len(sums), sum(counts)
+    mean = math.fsum(sums) / total
+    if rows < 2:
+        return mean, None
+    squares = math.fsum((part - mean * count) ** 2 for part, count in zip(sums, counts, strict=True))
+    half = _Z * math.sqrt(squares * rows / (rows - 1)) / total
+    return mean, [mean - half, mean + half]
 
 
 def _named(**estimates: Estimate) -> dict[str, Any]:

@@ -14,12 +14,12 @@ import torch
 from coach.config.model import ExportDtype, loading_from, source_of
 from coach.data import Encoder
 from coach.errors import CoachError
-from coach.models import Actor, RewardModel, adapter, bases, loading, origin, statistics, stored
-from coach.models.description import rebuild
-from coach.models.scorer import Scorer, given_weights
+from coach.models import Actor, RewardModel, adapter, loading, origin, score_heads, stored
+from coach.models.export import rebuild
+from coach.models.scorer import Scorer, initial_weights
 from coach.runs import checkpoint, files
-from coach.runs.card import CARD, Card, copy_card
-from coach.strategies import exporting, saving
+from coach.runs.exports import CARD, Card, copy_card
+from coach.strategies import model_files
 from coach.strategies.checkpointing import first_intact
 from coach.strategies.engine import fingerprint_of
 from coach.strategies.world import World
@@ -69,20 +69,22 @@ def export_model(
 
     @contextmanager
     def staging(path: Path) -> Iterator[Path]:
-        with (saving.joining if path.exists() else files.replacing)(path) as staged:  # a mount point cannot be replaced
+        with (model_files.staging_into if path.exists() else files.replacing)(
+            path
+        ) as staged:  # a mount point cannot be replaced
             yield staged
             add_card(staged)
             if changes:
                 with (staged / CARD).open("a", encoding="utf-8") as card:
                     card.write(f"\nMerged into a base that differs from that of training in {', '.join(changes)}.\n")
 
-    exporting.write_model(World.alone(), scorer, output.resolve(), tokenizer, True, staging, export_dtype)
+    model_files.write_model(World.alone(), scorer, output.resolve(), tokenizer, True, staging, export_dtype)
     return source
 
 
 @stored.keeping()  # the base stays in its files, and is merged a few layers at a time
 def _from_adapter(folder: Path) -> tuple[Scorer, Any, list[str]]:
-    tokenizer, record = loading.load_tokenizer(folder), bases.record_of(folder)
+    tokenizer, record = loading.load_tokenizer(folder), adapter.record_of(folder)
     if loading.only_scores(folder):
         scorer: Scorer = RewardModel(*loading.load_body_and_head(folder, check_base=False))
     else:
@@ -106,7 +108,7 @@ def _changes_since_first_release(scorer: Scorer, manifest: checkpoint.Manifest, 
     config = type(scorer.model.config).from_dict(json.loads(described["config"]))
     changes = _changes(scorer, {}, origin.result_settings(config))
     stored_as = f"the starting weights of {'pretrain' if role == next(iter(manifest.models)) else role}"
-    weights = {name: weight for name, weight in given_weights(scorer).items() if ".start_" not in name}
+    weights = {name: weight for name, weight in initial_weights(scorer).items() if ".start_" not in name}
     if fingerprint_of(weights) == identity.get(stored_as):
         return changes
     # That fingerprint also covers a loaded adapter, quantised weights, and modules as they were before they trained.
@@ -164,7 +166,7 @@ def _from_checkpoint(
     if described["trains_all"] and not (given.base or given.revision):
         base = described["base"]  # it may be gone, since the checkpoint has all weights
     elif described["base"] or given.base:
-        base = bases.chosen(source, described["base"])
+        base = adapter.resolve_base(source, described["base"])
     else:
         raise CoachError("only a part of this model trained, and the rest was never saved: resume the run to export it")
     scorer, changes, tokenizer = rebuild(described, weights, base), [], None
@@ -172,7 +174,7 @@ def _from_checkpoint(
         changes = _changes(scorer, described["base_weights"], described["base_settings"])
     elif not described["trains_all"]:
         changes = _changes_since_first_release(scorer, manifest, role)
-    statistics.set_statistics(scorer.model.config, manifest.state["trainer"].get("score_statistics"))
+    score_heads.set_statistics(scorer.model.config, manifest.state["trainer"].get("score_statistics"))
     if (path / checkpoint.TOKENIZER).is_dir():
         tokenizer = loading.load_tokenizer(path / checkpoint.TOKENIZER)
     else:

@@ -7,10 +7,12 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from coach.config.training import FREE_ON_RESUME
+from coach.algorithms import Algorithm
+from coach.config.training import FREE_ON_RESUME, TrainConfig
 from coach.data import Rows
 from coach.errors import CoachError
 from coach.models import lora, origin
@@ -31,19 +33,22 @@ WEIGHTS, BASE, CONFIG, TRAINING, CODE, ARGUMENTS = (
 """Each is followed by the name of a model, or of a setting that takes a user's code."""
 
 FILE_SETTINGS = ("chat_template", "prompt_file")
+_FUNCTION_SETTINGS = ("advantage", "policy_loss")
 
 Identity = dict[str, Any]
 
 
 def identity_of(
+    config: TrainConfig,
     settings: Mapping[str, Any],
     data: Mapping[str, Rows[Any]],
     models: Mapping[str, Any],
     optimizers: Mapping[str, PreparedOptimizer],
 ) -> Identity:
     """The settings that alter a run, with fingerprints in place of the names of its data and models."""
-    identity = {"version": VERSION} | without_places(settings)
-    identity |= {name: data[name].fingerprint if name in data else None for name in ("data", "ptx_data")}
+    free = FREE_ON_RESUME.union(field.name for field in fields(config) if field.metadata.get("free"))
+    identity = {"version": VERSION, "ptx_data": None} | without_places(settings, free)
+    identity |= {name: rows.fingerprint for name, rows in data.items() if name != "eval_data"}
     for name, model in by_name(models).items():
         identity |= of_model(name, model)
     for role, optimizer in optimizers.items():
@@ -58,7 +63,7 @@ def identity_of(
 def without_places(settings: Mapping[str, Any], free: frozenset[str] = FREE_ON_RESUME) -> Identity:
     """The `settings` that are not `free`, with `name` for `file.py:name`, and a fingerprint for a file of text."""
     kept = {name: value for name, value in settings.items() if name not in free}
-    kept |= {name: _short(kept[name]) for name in ("reward", "env", "advantage", "policy_loss") if name in kept}
+    kept |= {name: _short(kept[name]) for name in ("reward", "env", *_FUNCTION_SETTINGS) if name in kept}
     if kept.get("env") == "tools":
         kept["env_args"] = {name: _short(value) for name, value in kept["env_args"].items()}
     for name in FILE_SETTINGS:
@@ -116,6 +121,14 @@ def of_code(name: str, code: Any, world: World, arguments: bool = True) -> Ident
         for argument, value in argument_fingerprints(one).items()
     }
     return {CODE + name: code_fingerprint(code), ARGUMENTS + name: world.all_gather(found)[0]}
+
+
+def of_algorithm(algorithm: Algorithm[Any], world: World) -> Identity:
+    """The entries for a user's algorithm, and for the functions in any algorithm's settings."""
+    is_built_in, entries = type(algorithm).__module__.startswith("coach."), Identity()
+    for name, value in vars(algorithm.config).items():
+        entries |= of_code(name, value, world) if name in _FUNCTION_SETTINGS or callable(value) else {}
+    return entries if is_built_in else entries | of_code("algorithm", type(algorithm), world, arguments=False)
 
 
 def digest(content: Any) -> str:

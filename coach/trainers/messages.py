@@ -9,14 +9,13 @@ from typing import Any
 from coach.callbacks.base import TrainerView
 from coach.config.base import PRIVATE
 from coach.data import Rows
-from coach.runs import logs
+from coach.runs import files
 from coach.runs.command import resume_command
 from coach.runs.folder import RunFolder
 from coach.runs.settings import shown
 from coach.strategies.prepared import unwrap
 from coach.trainers.identity import listed
-from coach.trainers.records import Position
-from coach.trainers.starting import Earlier, Start
+from coach.trainers.starting import Earlier, Position, Start
 
 _FEWEST_STEPS = 5
 """At each end of a run, to judge it by its training metrics."""
@@ -100,7 +99,7 @@ def regression(position: Position, model_step: int, output: str | None) -> Itera
             f"{sign * last['score']:.4g}. {advice}"
         )
     elif not first and output:
-        yield from _training_regression(list(logs.read(Path(output, logs.METRICS))))
+        yield from _training_regression(list(files.read_rows(Path(output, files.METRICS))))
 
 
 def _training_regression(rows: list[dict[str, Any]]) -> Iterator[str]:

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 from coach.config.base import shared_values
 from coach.config.training import FREE_ON_RESUME, TrainConfig
+from coach.config.values import default_of
 from coach.errors import CoachError
 from coach.plugins import is_plugin
-from coach.rewards.loading import RULES, is_classifier
+from coach.rewards.models import is_classifier
+from coach.rewards.reward_set import RULES
 from coach.runs.command import resume_command
 from coach.runs.folder import RunFolder
 from coach.runs.settings import as_stored
@@ -102,5 +104,4 @@ def way_to_go_on(config: TrainConfig) -> str:
 
 
 def _field_defaults(config: TrainConfig) -> dict[str, Any]:
-    made = {one.name: one.default_factory() for one in fields(config) if one.default_factory is not MISSING}
-    return {one.name: one.default for one in fields(config) if one.default is not MISSING} | made
+    return {field.name: default for field in fields(config) if (default := default_of(field)) is not MISSING}

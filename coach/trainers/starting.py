@@ -1,9 +1,9 @@
 """Where a run starts: anew, from its own checkpoint, or from another run's. What would not train is refused here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from coach.config.training import TrainConfig
 from coach.errors import CoachError
@@ -14,8 +14,41 @@ from coach.strategies.prepared import PreparedOptimizer
 from coach.strategies.world import World
 from coach.trainers.identity import BASE, CODE, CONFIG, TRAINING, WEIGHTS, Identity, differing, listed
 from coach.trainers.migration import CORRECTED, is_older, migrated, way_to_go_on
-from coach.trainers.records import Plan, Position
-from coach.trainers.schedule import lr_factor
+
+
+@dataclass
+class Position:
+    """Where the last step left the run. Randomness is keyed, so nothing more is needed to go on from there."""
+
+    step: int = 0
+    timestep: int | None = None
+    """ColossalChat's timesteps, which only `PPOTrainer` counts. None means that every step so far was whole."""
+    draws: dict[str, int] = field(default_factory=dict)
+    """How many rows were drawn from each stream of data."""
+    unlogged: dict[str, float] | None = None
+    """The step's metrics, while they wait for an evaluation that a signal may abandon."""
+    best: dict[str, float] = field(default_factory=dict)
+    """The step and the score of the best evaluation so far."""
+    first: dict[str, Any] = field(default_factory=dict)
+    """The score of the evaluation before training, whether that is a reward, and the fingerprint of its data."""
+    last: dict[str, float] = field(default_factory=dict)
+    """The step and the score of the latest evaluation."""
+    updates: dict[str, int] = field(default_factory=dict)
+    """For each model the updates that changed it, and those that were `skipped` for a gradient that is not finite."""
+    offset: int = 0
+    """The steps that do not count toward the epochs, since a fork took them on other rows."""
+
+
+class RunLength(Protocol):
+    """What a source of batches knows of the run's length."""
+
+    in_epochs: bool
+
+    def last_step(self, position: Position) -> int:
+        """The step at which a run that is at `position` is to end."""
+
+    def steps_for(self, draws: int) -> int:
+        """How many steps it takes to draw so many rows."""
 
 
 @dataclass(frozen=True)
@@ -64,14 +97,11 @@ class Starter:
     """Decides how a run goes on from what is on the disk. It loads nothing, and talks to no other rank."""
 
     config: TrainConfig
-    plan: Plan
+    length: RunLength
     identity: Identity
     optimizers: Mapping[str, PreparedOptimizer]
     sources: Mapping[str, str]
     """By the name of each model, where it was loaded from."""
-    schedules: Mapping[str, TrainConfig]
-    steps_for: Callable[[int], int]
-    """How many of this run's steps draw so many rows."""
 
     def start(self, earlier: Earlier) -> Start:
         """Refuses a start that would lose work, go on with something else than was trained, or make no update."""
@@ -80,10 +110,13 @@ class Starter:
         else:
             changed = self._changes(earlier.identity) if earlier.record else {}
             check_changes(changed, earlier.identity, self.config)
-            start = self._fork(earlier) if earlier.source else Start(range(self.plan.steps(Position())))
+            start = self._fork(earlier) if earlier.source else Start(range(self._end(Position())))
             start = replace(start, accepted={**changed, **start.accepted})
         self._check_rates(start)
         return start
+
+    def _end(self, position: Position) -> int:
+        return max(position.step, self.length.last_step(position))
 
     def _changes(self, stored: Identity) -> dict[str, str]:
         changed = differing(migrated(stored, self.identity, self.config), self.identity)
@@ -96,19 +129,19 @@ class Starter:
             self._changes(record["identity"]),
             range(record.get("schedule_start", 0), record["schedule_end"]),
         )
-        if self.plan.steps(position) == position.step:  # a correction cannot change what is done
+        if self._end(position) == position.step:  # a correction cannot change what is done
             # With epochs, other data asks for a new pass.
-            moot = (CORRECTED, "data") if is_older(record["identity"]) and not self.plan.in_epochs else CORRECTED
+            moot = (CORRECTED, "data") if is_older(record["identity"]) and not self.length.in_epochs else CORRECTED
             changed = {name: text for name, text in changed.items() if not name.startswith(moot)}
         check_changes(changed, record["identity"], self.config)
         check_fits(*_checkpoint_of(earlier), self.optimizers)
         finished = record["finished_at"] == position.step
-        if "data" in changed and (finished or (self.plan.steps(position) == position.step and not position.unlogged)):
+        if "data" in changed and (finished or (self._end(position) == position.step and not position.unlogged)):
             position = self._onto_new_rows(position)
-            schedule = range(position.step, self.plan.steps(position))
+            schedule = range(position.step, self._end(position))
         elif changed.keys() & {"data", "batch_size"}:
             position = self._recounted(position)
-        end = self.plan.steps(position)
+        end = self._end(position)
         if changed and finished and end == position.step:
             raise CoachError(f"the run in {output} is at its last step, {end}, so a change has no effect: ask for more")
         if end > max(schedule.stop, position.step) and not all(self._factors(schedule.stop, schedule)):
@@ -137,13 +170,13 @@ class Starter:
                 "it was trained with, or add --accept_changes. To start a new stage, give its model as pretrain"
             )
         # A fork has evaluations and logs of its own, and its steps may be of another size.
-        position = Position(before.step, before.step * self.plan.per_step, before.draws, offset=before.offset)
+        position = Position(before.step, draws=before.draws, offset=before.offset)
         new_rows = stored["data"] != self.identity["data"]
         if new_rows:
             position = self._onto_new_rows(position)
         elif stored["batch_size"] != self.identity["batch_size"]:
             position = self._recounted(position)
-        end = self.plan.steps(replace(position, step=0, timestep=0))
+        end = self.length.last_step(position)
         if not self.config.output and end == position.step:  # this is how a run without a folder resumes
             position.updates = before.updates
         elif end <= position.step:
@@ -185,15 +218,17 @@ class Starter:
 
     def _recounted(self, position: Position) -> Position:
         """Epochs count rows, and the steps so far drew other ones or another number."""
-        offset = position.step - self.steps_for(position.draws.get("data", 0))
-        return replace(position, timestep=position.step * self.plan.per_step, offset=offset)
+        offset = position.step - self.length.steps_for(position.draws.get("data", 0))
+        return replace(position, timestep=None, offset=offset)
 
     def _factors(self, step: int, schedule: range) -> list[float]:
-        return [lr_factor(config, step - schedule.start, len(schedule)) for config in self.schedules.values()]
+        return [
+            self.config.schedule_of(role).lr_factor(step - schedule.start, len(schedule)) for role in self.optimizers
+        ]
 
     def _check_rates(self, start: Start) -> None:
         position, (role, optimizer) = start.position or Position(), next(iter(self.optimizers.items()))
-        steps = range(position.step, self.plan.steps(position))
+        steps = range(position.step, self._end(position))
         if steps and not any(group["lr"] for group in optimizer.param_groups):
             raise CoachError(f"the {role}'s learning rate is 0, so this run can make no update: give an lr above 0")
         if steps and not position.updates.get(role) and not any(self._factors(n, start.schedule)[0] for n in steps):

@@ -14,19 +14,18 @@ from coach.config.base import shared_values
 from coach.config.model import ExportConfig
 from coach.config.training import TrainConfig
 from coach.errors import CoachError
-from coach.models.description import describe
-from coach.runs import checkpoint, exports, files, logs
-from coach.runs.card import Card
+from coach.models.export import describe
+from coach.runs import checkpoint, exports, files
+from coach.runs.exports import Card
 from coach.runs.folder import RunFolder
 from coach.runs.report.page import REPORT, write_own_report
-from coach.strategies import exporting
+from coach.strategies import model_files
 from coach.strategies.checkpointing import first_intact, load_checkpoint, save_checkpoint
 from coach.strategies.prepared import PreparedModel, PreparedOptimizer, unwrap
 from coach.strategies.world import World
 from coach.trainers.identity import Identity, differing, listed
 from coach.trainers.migration import defaults_of, is_older, migrated
-from coach.trainers.records import Position
-from coach.trainers.starting import Earlier, Start
+from coach.trainers.starting import Earlier, Position, Start
 
 
 class RunStore:
@@ -40,7 +39,7 @@ class RunStore:
         """That of the latest checkpoint in the run's folder."""
         self._config, self._world, self._optimizers, self._tokenizer = config, world, optimizers, tokenizer
         self._model = PreparedModel(next(iter(optimizers.values())).engine)
-        self._exports = exporting.folders_of(self._model, config)
+        self._exports = model_files.folders_of(self._model, config)
         self._written: set[Path] = set()
         self._kept: int | None = None
         self._kept_masters: list[Tensor] = []
@@ -182,7 +181,7 @@ class RunStore:
 
         world.once(folder.adopt_exports)
         for name in self._exports:
-            write = exporting.write_model if name == "model" else exporting.write_adapter
+            write = model_files.write_model if name == "model" else model_files.write_adapter
             given = world, self._model, folder.path / name, self._tokenizer, world.rank == 0, staging
             write(*given, dtype=self._config.export_dtype)
         if "model" not in self._exports and exports.holds_weights(folder.path / "model"):
@@ -203,7 +202,7 @@ class RunStore:
         def work() -> list[Path]:
             report = folder.path / REPORT
             reported = self._config.report and ((not again and report.exists()) or write_own_report(folder.path))
-            names = self._exports * exported + [logs.METRICS, logs.SAMPLES] + [REPORT] * reported
+            names = self._exports * exported + [files.METRICS, files.SAMPLES] + [REPORT] * reported
             latest = list(checkpoint.find(folder.checkpoints).values())[:1]
             return [folder.path / name for name in names if (folder.path / name).exists()] + latest
 

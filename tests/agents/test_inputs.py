@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from coach.agents import IPRConfig
+from coach.agents.config import AgentCommand
 from coach.agents.inputs import Inputs
 from coach.cli.flags import parse_settings
-from coach.config.commands.training import AgentCommand
 from coach.errors import CoachError
 from coach.strategies.world import World
 from tests.agents.lock import Lock, expert_row

@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
+from coach.agents.learning import Paper, Pooled
 from coach.agents.records import from_turns
 from coach.agents.rows import pair_rows
-from coach.agents.trainers import PaperTrainer, PooledTrainer
 from coach.data import DataConfig
 from coach.models import Actor
 from coach.strategies import NaiveStrategy
+from coach.trainers import DPOConfig
+from coach.trainers.trainer import Trainer
 from tests import toy
 from tests.agents.lock import TEMPLATE, expert_row
 from tests.tiny import tiny_model
@@ -46,10 +48,10 @@ def likelihood(model, tokenizer, template, prompt, side):
 @pytest.mark.parametrize(
     ("kind", "template", "settings"),
     [
-        (PooledTrainer, TEMPLATE, {"sft_reduction": "sum"}),
-        (PooledTrainer, FORGETFUL, {"sft_reduction": "mean", "cache_reference": True}),
-        (PaperTrainer, TEMPLATE, {"sft_reduction": "mean"}),
-        (PaperTrainer, FORGETFUL, {"sft_reduction": "sum", "micro_batch_tokens": 1}),
+        (Pooled, TEMPLATE, {"sft_reduction": "sum"}),
+        (Pooled, FORGETFUL, {"sft_reduction": "mean", "cache_reference": True}),
+        (Paper, TEMPLATE, {"sft_reduction": "mean"}),
+        (Paper, FORGETFUL, {"sft_reduction": "sum", "micro_batch_tokens": 1}),
     ],
     ids=["code", "code, rewriting", "paper", "paper, rewriting"],
 )
@@ -63,9 +65,9 @@ def test_loss_and_gradient(tokenizer, kind, template, settings):
     chosen, rejected, old_chosen, old_rejected = map(torch.stack, (chosen, rejected, old_chosen, old_rejected))
     dpo = -logsigmoid(0.2 * (chosen - old_chosen - rejected + old_rejected))
     outcome = torch.tensor([one["step"] == 0 for one in PAIRS])
-    taught = outcome if kind is PaperTrainer else torch.ones_like(outcome)
+    taught = outcome if kind is Paper else torch.ones_like(outcome)
     count = taught.sum() if settings["sft_reduction"] == "sum" else torch.tensor(tokens)[taught].sum()
-    preference = dpo[outcome].mean() + dpo[~outcome].mean() if kind is PaperTrainer else dpo.mean()
+    preference = dpo[outcome].mean() + dpo[~outcome].mean() if kind is Paper else dpo.mean()
     expected = preference - 0.5 * chosen[taught].sum() / count
     expected.backward()
 
@@ -80,18 +82,17 @@ def test_loss_and_gradient(tokenizer, kind, template, settings):
 def step(kind, data, tokenizer, **settings):
     strategy, actor = NaiveStrategy(precision="fp32"), Actor(tiny_model("llama", 1))
     actor, optim = strategy.prepare((actor, torch.optim.AdamW(actor.parameters())))
-    options = {"reference": Actor(tiny_model("llama", 2)), "max_steps": 1, "progress": False}
-    trainer, seen = kind(strategy, actor, optim, tokenizer=tokenizer, **options, **settings), []
-    learn = trainer._learn
-    trainer._learn = lambda: seen.append(learn()) or seen[-1]
+    algorithm, recorder = kind(DPOConfig(max_steps=1, progress=False, **settings), data.outcome), toy.Recorder()
+    models = {"actor": actor, "reference": Actor(tiny_model("llama", 2))}
+    trainer = Trainer(algorithm, strategy, models, {"actor": optim}, tokenizer=tokenizer, callbacks=[recorder])
     with toy.recorded_gradients() as gradients:
-        trainer.fit(data)
-    return seen[0], gradients[0]
+        trainer.fit(data.rows)
+    return recorder.updates[0], gradients[0]
 
 
 def test_a_batch_without_outcome_pairs_has_only_the_step_term(tokenizer):
     data = pair_rows(PAIRS[1:3], tokenizer, DataConfig(chat_template=TEMPLATE), None)
-    metrics, _ = step(PaperTrainer, data, tokenizer, sft_coef=1.0)
+    metrics, _ = step(Paper, data, tokenizer, sft_coef=1.0)
     assert metrics["outcome_dpo_loss"] == metrics["sft_loss"] == 0
     assert metrics["loss"] == metrics["step_dpo_loss"] == pytest.approx(metrics["dpo_loss"])
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from coach.agents.config import AgentCommand
 from coach.cli.flags import parse_settings
-from coach.config.commands.training import AgentCommand
 from coach.environments.shop import ShopEnvironment
 from tests.agents.lock import read
 

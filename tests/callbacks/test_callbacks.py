@@ -69,17 +69,19 @@ def test_metrics_go_to_the_file_to_tensorboard_and_to_the_terminal(tmp_path, cap
 
 def test_the_performance_evaluator_counts_samples_and_operations(monkeypatch):
     clock, recorder = iter(range(1000)), toy.Recorder()
-    evaluator = PerformanceEvaluator(100, 10, 100, 0, ignore_episodes=1)
+    evaluator = PerformanceEvaluator(ignore_episodes=1)
     monkeypatch.setattr(evaluator, "_now", lambda: next(clock))
-    ppo(max_steps=2, callbacks=[evaluator, recorder])[1]()
+    trainer, fit = ppo(max_steps=2, callbacks=[evaluator, recorder])
+    fit()
+    actor, critic = (sum(p.numel() for p in trainer.models[role].parameters()) for role in ("actor", "critic"))
     tokens = int(recorder.experiences[1].attention_mask.sum())
     assert evaluator.results.pop("peak_memory_gib") > 0.05
     assert evaluator.results == pytest.approx(
         {
             "experience_samples_per_second": 4,
-            "experience_tflops": tokens * 2 * (100 + 100 + 10 + 100) / 1e12,
+            "experience_tflops": tokens * 2 * (actor + actor + critic + actor) / 1e12,
             "learning_samples_per_second": 2,
-            "learning_tflops": tokens * 6 * 110 / 2 / 1e12,
+            "learning_tflops": tokens * 6 * (actor + critic) / 2 / 1e12,
             "samples_per_second": 4 / 3,
         },
         abs=0,

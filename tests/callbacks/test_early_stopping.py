@@ -4,8 +4,8 @@ import pytest
 
 from coach import CoachError
 from coach.callbacks import Callback, EarlyStopping
-from coach.runs.report import tables
-from coach.runs.report.reading import read_runs
+from coach.runs.report import summary
+from coach.runs.report.summary import read_runs
 from tests import toy
 from tests.agents import lock
 
@@ -80,7 +80,7 @@ def test_in_a_pipeline_it_stops_the_rounds(tmp_path):
 
     quick = {"without": ["num_samples"], "sft_epochs": 1, "max_steps": 1, "report": False}
     assert [rounds(1), rounds(1), rounds(2)] == [[1, 1], [1, 1], [1, 1, 1]]
-    assert tables.status(*read_runs([tmp_path / "run"])) == ("stopped early", "SFT and 2 of 3 rounds")
+    assert summary.status(*read_runs([tmp_path / "run"])) == ("stopped early", "SFT and 2 of 3 rounds")
 
 
 def test_mistakes_are_named():

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from coach.cli.main import main
-from coach.config.commands.training import SFTCommand
+from coach.cli.main import main, settings_of
 from coach.data import load_groups
 from coach.data.rows import to_json
 from coach.models import Actor
@@ -91,7 +90,7 @@ def test_the_held_out_rows_are_reported(run):
 
 def test_the_split_is_that_of_a_run(run):
     rows = [f"the {number}" for number in range(20)]
-    settings = SFTCommand(pretrain="", data=[], eval_ratio=0.5)
+    settings = settings_of("sft")[0](pretrain="", data=[], eval_ratio=0.5)
     train, _ = load_groups(rows, None, tiny_tokenizer(), settings, seed=settings.seed, pairs=False)
     assert run(rows, "--eval_ratio", "0.5", "--json").out.splitlines() == list(map(to_json, train))
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from coach.cli.main import main
-from coach.memory import job
+from coach.jobs import memory
 from coach.models import RewardModel, loading
 from coach.strategies import NaiveStrategy
 from tests.tiny import tiny_model
@@ -102,13 +102,13 @@ def test_rows_that_no_rule_scores_get_one_warning(command, tmp_path, caplog, fla
 
 
 def test_a_run_that_cannot_fit_stops_at_once_and_one_that_may_not_goes_on(command, tmp_path, capsys, caplog):
-    with mock.patch.object(job, "host_bytes", return_value=2**28):
+    with mock.patch.object(memory, "host_bytes", return_value=2**28):
         with pytest.raises(SystemExit) as error:
             command("sft", "--output", "run")
         assert "This run cannot fit" in f"{error.value} {capsys.readouterr().err}"
         assert not (tmp_path / "run").exists()
         command("sft", "--output", "run", "--check_memory", "false", "--max_steps", 1)
-    with mock.patch.object(job, "host_bytes", return_value=0.45 * 2**30), caplog.at_level(logging.WARNING):
+    with mock.patch.object(memory, "host_bytes", return_value=0.45 * 2**30), caplog.at_level(logging.WARNING):
         command("sft", "--output", "run", "--max_steps", 2, "--offload")
     assert "This run may not fit" in caplog.text
     assert len((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()) == 2

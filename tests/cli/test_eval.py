@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from coach import CoachError
-from coach.config.grpo import GRPOConfig
 from coach.config.rollouts import SamplingConfig
 from coach.models import Actor
-from coach.trainers import evaluate_loss, generate
-from coach.trainers.intervals import pooled_mean, proportion
+from coach.trainers import GRPOConfig, evaluate_loss, generate
+from coach.trainers.evaluation import pooled_mean, proportion
 from tests.cli.test_offline import coach, column, jsonl, refused
 from tests.models.reference import plain_log_probs
 from tests.tiny import tiny_folder, tiny_model
@@ -21,7 +20,7 @@ from tests.trainers.test_sft import transformers_loss
 
 @pytest.fixture
 def measure(gpt2_folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("coach.trainers.rows.SLICE_ROWS", 3)
+    monkeypatch.setattr("coach.trainers.sources.SLICE_ROWS", 3)
 
     def run(rows, **flags):
         capsys.readouterr()
@@ -148,7 +147,7 @@ def test_flags_that_would_do_nothing_are_refused(given, message, gpt2_folder, tm
 
 def test_responses_have_1024_tokens_by_default_and_a_cut_is_told(tmp_path, capsys, monkeypatch):
     assert [SamplingConfig().room_after(100, limit) for limit in (None, 4096, 512)] == [1024, 1024, 412]
-    monkeypatch.setattr("coach.sampling.batch.Stops.__call__", lambda *_: False)
+    monkeypatch.setattr("coach.sampling.ActorSampler._stops", lambda *_: False)
     model = tiny_folder(tmp_path / "model", max_position_embeddings=200)
     coach("eval", pretrain=model, data=jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": 1}]), reward="gsm8k")
     shown = capsys.readouterr()

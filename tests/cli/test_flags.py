@@ -10,8 +10,7 @@ import yaml
 
 from coach import CoachError
 from coach.cli.flags import parse_settings
-from coach.cli.main import COMMANDS
-from coach.config.commands.training import GRPOCommand
+from coach.cli.main import settings_of
 from coach.config.documents import dump_document
 
 NEEDED = ["--pretrain", "a", "--env", "e.py:E", "--callback", "EarlyStopping"]
@@ -19,7 +18,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [
 
 
 def parsed(*flags):
-    return parse_settings(GRPOCommand, [*NEEDED, *map(str, flags)], prog="coach grpo", description="")
+    return parse_settings(settings_of("grpo")[0], [*NEEDED, *map(str, flags)], prog="coach grpo", description="")
 
 
 @pytest.fixture
@@ -115,7 +114,7 @@ def test_some_settings_can_be_taken_from_another_commands_config(config):
 def test_a_config_that_a_run_of_format_1_stored_still_opens(command):
     path = Path(__file__).with_name("format1") / f"{command}.yaml"
     stored = {name: value for name, value in yaml.safe_load(path.read_text()).items() if name != "versions"}
-    found = asdict(parse_settings(COMMANDS[command].settings, [f"--config={path}"], prog="", description=""))
+    found = asdict(parse_settings(settings_of(command)[0], [f"--config={path}"], prog="", description=""))
     assert {name: found[name] for name in stored} == stored
 
 

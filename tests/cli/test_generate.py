@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from coach.experience import generation
 from coach.models import Actor
+from coach.rollouts import responders
 from coach.trainers import generate
 from tests.cli.test_offline import coach, jsonl, refused
 from tests.tiny import tiny_model
@@ -47,7 +47,7 @@ def test_a_file_gives_a_line_for_each_prompt_with_its_columns(flags, tokenizer, 
 def test_samples_depend_on_the_seed_and_not_on_the_slices(gpt2_folder, tokenizer, tmp_path, capsys, monkeypatch):
     expected = generate(Actor(tiny_model("gpt2")), ["the"] * 3, tokenizer=tokenizer, max_new_tokens=6, num_samples=2)
     assert len(set(expected)) == 6
-    monkeypatch.setattr(generation, "_SLICE_PROMPTS", 2)
+    monkeypatch.setattr(responders, "_SLICE_PROMPTS", 2)
     data = jsonl(tmp_path / "a.jsonl", [{"prompt": "the"}] * 3)
     for seed in (42, 1):
         coach("generate", pretrain=gpt2_folder, data=data, max_new_tokens=6, num_samples=2, seed=seed)
@@ -56,7 +56,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_slices(gpt2_folder, tokenizer
 
 
 def test_a_chat_remembers_its_turns_until_it_is_cleared(flags, tokenizer, capsys, monkeypatch):
-    contexts, responses = [], generation.responses
+    contexts, responses = [], responders.responses
 
     def recording(actor, prompts, *args, **kwargs):
         contexts.append(tokenizer.decode(prompts[0].ids))

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from coach.cli.flags import parse_settings
-from coach.cli.main import COMMANDS, main
+from coach.cli.main import main, settings_of
 from coach.models import Actor
 from coach.trainers import GRPOConfig, PPOConfig, TRPAConfig
 from tests import toy
@@ -31,7 +31,7 @@ def coach(tmp_path):
 
 @pytest.mark.parametrize(("command", "config"), [("ppo", PPOConfig), ("grpo", GRPOConfig), ("trpa", TRPAConfig)])
 def test_a_command_has_the_defaults_of_the_library(command, config):
-    kind = COMMANDS[command].settings
+    kind = settings_of(command)[0]
     settings = parse_settings(kind, ["--pretrain=a", "--data=b"], prog="", description="")
     assert config(**{field.name: getattr(settings, field.name) for field in fields(config)}) == config()
 
@@ -83,12 +83,12 @@ def test_a_greedy_evaluation_takes_the_likeliest_tokens(tmp_path, coach, capsys)
 
 def test_the_critic_has_its_own_rate_decay_and_checkpointing(tmp_path, coach):
     own = {"critic_lr": 0.5, "critic_weight_decay": 0.25, "critic_gradient_checkpointing": True}
-    with mock.patch("coach.trainers.ppo.PPOTrainer.fit", autospec=True) as fit, pytest.raises(FileNotFoundError):
+    with mock.patch("coach.trainers.trainer.Trainer.fit", autospec=True) as fit, pytest.raises(FileNotFoundError):
         coach("ppo", lr=0.1, **own)
     trainer = fit.call_args.args[0]
     groups = {role: optimizer.param_groups[0] for role, optimizer in trainer.optimizers.items()}
     assert [(group["lr"], group["weight_decay"]) for group in groups.values()] == [(0.1, 0), (0.5, 0.25)]
-    layers = [model.model.base_model.h[0] for model in (trainer.actor, trainer.critic)]
+    layers = [model.model.base_model.h[0] for model in (trainer.models["actor"], trainer.models["critic"])]
     assert ["forward" in vars(layer) for layer in layers] == [False, True]
 
 
@@ -112,6 +112,6 @@ def test_mistakes_are_named(coach, changes, message):
     "recipe", sorted((ROOT / "examples" / "recipes").glob("*ppo*.yaml")), ids=lambda path: path.name
 )
 def test_the_ppo_recipes_are_valid(recipe):
-    kind = COMMANDS["ppo"].settings
+    kind = settings_of("ppo")[0]
     settings = parse_settings(kind, [f"--config={recipe}"], prog="", description="")
     assert settings.kl_coef == yaml.safe_load(recipe.read_text())["kl_coef"]

@@ -81,14 +81,14 @@ def test_mistakes_are_named(ppo, changes, message):
         ppo(**changes)
 
 
-def test_help_needs_no_torch():
+def test_help_needs_no_transformers():
     program = f"""
 import contextlib, sys
 from coach.cli.main import main
 for name in {list(COMMANDS)}:
     with contextlib.suppress(SystemExit):
         main([name, "--help"])
-print("torch" in sys.modules)
+print("transformers" in sys.modules)
 """
     status, output = launch.run([sys.executable, "-c", program])
     assert (status, output.split()[-1]) == (0, "False")

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from coach import errors
-from coach.cli.closing import say_next
+from coach.agents.config import AgentCommand
 from coach.cli.flags import parse_settings
-from coach.cli.main import main
-from coach.config.commands.inference import EvalCommand
-from coach.config.commands.training import AgentCommand, PPOCommand
+from coach.cli.main import main, settings_of
+from coach.cli.settings import EvalCommand
+from coach.cli.train import say_next
 from coach.models import Actor
 from tests import launch, toy
 from tests.cli.test_offline import coach, jsonl
@@ -25,7 +25,9 @@ from tests.trainers.test_offline import ROWS
 
 
 def parsed(*flags):
-    return parse_settings(PPOCommand, ["--pretrain", "a", "--data", "b", *map(str, flags)], prog="", description="")
+    return parse_settings(
+        settings_of("ppo")[0], ["--pretrain", "a", "--data", "b", *map(str, flags)], prog="", description=""
+    )
 
 
 def error_of(*argv):
@@ -130,7 +132,9 @@ def test_a_run_opens_with_a_summary_and_closes_with_what_it_wrote_and_a_command_
 
 
 def test_the_command_after_a_pipeline_plays_as_its_test_did(capsys):
-    say_next(AgentCommand(pretrain="m", env="shop", output="run", max_new_tokens=16, max_turns=7), mock.Mock(rank=0))
+    say_next(
+        "agent", AgentCommand(pretrain="m", env="shop", output="run", max_new_tokens=16, max_turns=7), mock.Mock(rank=0)
+    )
     found = parse_settings(
         EvalCommand, arguments_of(capsys.readouterr().err.splitlines()[1])[1:], prog="", description=""
     )
@@ -179,7 +183,7 @@ def test_running_out_of_memory_names_the_settings_that_help(sft, monkeypatch, wh
 def test_a_script_gets_the_error_itself_with_a_note():
     trainer, fit = toy.toy_run("grpo", toy.strategy_named("naive"))
     with (
-        mock.patch.object(trainer, "_collect", side_effect=MemoryError),
+        mock.patch.object(trainer.source, "batches", side_effect=MemoryError),
         pytest.raises(MemoryError, match="cache_tokens"),
     ):
         fit()

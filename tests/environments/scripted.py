@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from coach.environments import EpisodeConfig, EpisodeRunner, Start, Step
 from coach.keys import derive_key
 from coach.models import Actor
-from coach.sampling.batch import Batch
+from coach.sampling import ActorSampler
 from tests.tiny import tiny_model
 
 LETTERS = ["<eos>", *"asu:0123456789"]
@@ -85,11 +85,11 @@ def writing(tokenizer, *turns):
     """Every episode draws `turns`, stop tokens included, in place of the model's tokens. Gives the contexts."""
     script, contexts = [token for turn in turns for token in tokenizer.encode(turn, add_special_tokens=False)], []
 
-    def draw(batch, rows, states, ahead):
+    def draw(sampler, rows, states, ahead):
         contexts.extend(list(row.ids) for row in rows if not row.response)
-        return torch.tensor([script[row.position + ahead] for row in rows])
+        return torch.tensor([script[row.position + ahead] for row in rows]), torch.zeros(len(rows))
 
-    with mock.patch.object(Batch, "_draw", draw):
+    with mock.patch.object(ActorSampler, "_draw", draw):
         yield contexts
 
 

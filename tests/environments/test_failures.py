@@ -11,9 +11,8 @@ import pytest
 
 from coach import CoachError
 from coach.environments import Start
-from coach.experience.episodes import _sample
-from coach.experience.statistics import summarise
-from coach.trainers.doubts import Doubts
+from coach.rollouts.responders import sample_of
+from coach.rollouts.statistics import RolloutWarnings, summarise
 from tests.data.helpers import chat_tokenizer
 from tests.environments.scripted import actor_for, play, play_script, writing
 from tests.environments.test_tools import episode_of, hermes, tools_env
@@ -47,8 +46,8 @@ def test_a_tool_that_always_raises_is_shown_and_counted(caplog):
     call = hermes("add", a=3) + "<|im_end|>"
     episode, _ = episode_of(chat_tokenizer("chatml"), call, call, tools=raising(KeyError("no such key")))
     assert (episode.ending, episode.scored, episode.reward) == ("turns", True, 0)
-    assert summarise([_sample(0, episode)])["tool_errors"] == 2
-    Doubts(lambda _: False, False).check(1, [_sample(0, episode)])
+    assert summarise([sample_of(0, episode)])["tool_errors"] == 2
+    RolloutWarnings(lambda _: False, False).check(1, [sample_of(0, episode)])
     assert caplog.text.count("the tool add raised KeyError: 'no such key'") == 2
     assert "max_turns" not in caplog.text
 
@@ -74,7 +73,7 @@ def test_a_failure_of_the_infrastructure_is_left_out_unless_it_has_a_penalty(err
         for penalty in (None, 2):
             wanted = [Start(task, 0), Start(task, 0, (answer,))]
             episode, _ = play(make, wanted, actor, tokenizer, max_new_tokens=99, error_penalty=penalty)
-            metrics = summarise([sample := _sample(0, episode)])
+            metrics = summarise([sample := sample_of(0, episode)])
             assert sample.score == ((penalty and -penalty) if outage else 1)
             assert (metrics["ending/error"], metrics["tool_errors"]) == (outage, not outage)
             assert (metrics["left_out"], metrics["reward_failures"]) == (outage and not penalty, 0)

@@ -12,7 +12,7 @@ import torch
 from coach import CoachError, watchdog
 from coach.data import Encoder
 from coach.environments import EpisodeConfig, EpisodeRunner, Start, Step, evaluate_episodes
-from coach.sampling import batch, paged
+from coach.sampling import actor_sampler, paged
 from coach.sampling.draw import gumbel_max
 from tests.data.helpers import STYLES, chat_tokenizer, shown
 from tests.environments.scripted import (
@@ -51,7 +51,7 @@ def plain_episode(model, start, template):
         context, ids = tokenizer.encode(text), []
         while len(ids) < 6 and tokenizer.eos_token_id not in ids:
             logits = model(torch.tensor([context + ids]), use_cache=False).logits[:, -1]
-            ids.append(int(gumbel_max(logits, torch.tensor([start.key]), position)))
+            ids.append(int(gumbel_max(logits, torch.tensor([start.key]), position)[0]))
             position += 1
         turns += [(*context, *ids[: at + 1]) for at in range(len(ids))]
         messages += said(tokenizer.decode(ids, skip_special_tokens=True))
@@ -137,7 +137,7 @@ def test_episodes_do_not_depend_on_batching_or_the_cache(family, template, monke
 def test_tokens_drawn_past_a_turns_end_leave_no_trace(template, budget, monkeypatch):
     usual = {"actor": actor_for("llama"), "wanted": starts([1, 2, 3], samples=2), "chat_template": template}
     expected = play(**usual)
-    monkeypatch.setattr(batch, "tokens_at_once", lambda _: batch.BURST)
+    monkeypatch.setattr(actor_sampler, "tokens_at_once", lambda _: actor_sampler.BURST)
     assert play(cache_tokens=budget, **usual) == expected
 
 

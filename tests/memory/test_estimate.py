@@ -8,9 +8,8 @@ from transformers import LlamaConfig
 
 from coach import CoachError
 from coach.data import Continuation, Group
+from coach.jobs.dry_run import cannot_fit, verdict
 from coach.memory import estimate_memory
-from coach.memory.advice import cannot_fit, verdict
-from coach.memory.estimate import Estimator
 from coach.models import Actor
 from tests.tiny import tiny_config, tiny_model, tiny_tokenizer
 
@@ -46,7 +45,7 @@ def test_frozen_models_are_split_offloaded_or_left_out(llama_8b):
 
     assert (reference(), reference(strategy="fsdp")) == (2 * WEIGHTS, 2 * WEIGHTS / 4)
     assert (reference(offload=True), reference(on_host=True, offload=True)) == (None, 2 * WEIGHTS)
-    assert reference(lora_rank=8) is reference("grpo", needs_reference=False) is None
+    assert reference(lora_rank=8) is reference("grpo", kl_coef=0) is None
 
 
 def test_qlora_and_sampling_by_hand(llama_8b):
@@ -86,7 +85,7 @@ def test_only_what_cannot_fit_within_the_error_is_refused(llama_8b):
 
 
 def test_each_remedy_fits(llama_8b):
-    text = verdict(estimate_memory("dpo", llama_8b, gpu_gib=24), Estimator())
+    text = verdict(estimate_memory("dpo", llama_8b, gpu_gib=24))
     remedies = [line for line in text.splitlines() if line.startswith("  ")]
     assert "cannot fit" in text and "--quantize nf4" in text and "GPUs" in text and "--offload" in text
     for line in remedies:
@@ -98,7 +97,7 @@ def test_each_remedy_fits(llama_8b):
 
 def test_mistakes_are_named(llama_8b):
     for settings, message in (
-        ({"lr": 1}, "no use for lr"),
+        ({"learning_rate": 1}, "did you mean lr"),
         ({"ranks": 0}, "must be above 0"),
         ({"lora_rank": 2, "lora_targets": ["query"]}, "no module 'query'"),
         ({"lora_rank": 2, "quantize": "nf4", "strategy": "fsdp"}, "naive and ddp"),
@@ -109,7 +108,7 @@ def test_mistakes_are_named(llama_8b):
 
 def test_the_critic_starts_from_the_actor_beside_a_reward_model_of_another_vocabulary(llama_8b, tmp_path):
     tiny_config("gpt2").save_pretrained(tmp_path)
-    found = estimate_memory("ppo", llama_8b, gpu_gib=80, reward_models=[str(tmp_path)])
+    found = estimate_memory("ppo", llama_8b, gpu_gib=80, reward=[str(tmp_path)])
     assert parts(found, "critic")["weights"] == pytest.approx(2 * WEIGHTS, rel=0.1)
 
 
@@ -117,9 +116,7 @@ def test_the_critic_is_sized_from_the_model_that_a_run_would_start_it_from(gpt2_
     def critic_weights(tokenizer):
         tiny_config("gpt2", num_hidden_layers=8).save_pretrained(tmp_path)
         tokenizer.save_pretrained(tmp_path)
-        return parts(estimate_memory("ppo", gpt2_folder, gpu_gib=80, reward_models=[str(tmp_path)]), "critic")[
-            "weights"
-        ]
+        return parts(estimate_memory("ppo", gpt2_folder, gpu_gib=80, reward=[str(tmp_path)]), "critic")["weights"]
 
     of_the_actor = parts(estimate_memory("ppo", gpt2_folder, gpu_gib=80), "critic")["weights"]
     other = tiny_tokenizer().train_new_from_iterator(["quite other words"], 300)

@@ -10,12 +10,13 @@ import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.overrides import TorchFunctionMode
 
+from coach.algorithms import cross_entropy
 from coach.config.rollouts import SamplingConfig
-from coach.models import Actor, attention, varlen
-from coach.sampling.batch import BURST, Batch
-from coach.sampling.rows import Row
-from coach.strategies import NaiveStrategy, StrategyConfig, kinds
-from coach.trainers.objective import cross_entropy, run_objectives
+from coach.models import Actor, packing
+from coach.sampling import ActorSampler, Request
+from coach.sampling.actor_sampler import BURST
+from coach.strategies import NaiveStrategy, StrategyConfig, base
+from coach.trainers.gradients import run_objectives
 from tests import toy
 from tests.models.reference import distance, gradients, plain_log_probs, some_groups
 from tests.sampling.test_sampler import STOPS, requests, sample
@@ -43,11 +44,11 @@ def kernel(monkeypatch):
             outputs.append(torch.nn.functional.scaled_dot_product_attention(*own, visible, scale=scale).transpose(0, 1))
         return torch.cat(outputs)
 
-    monkeypatch.setattr(varlen, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(varlen, "supports", lambda _: True)
-    attention._kernel_agrees.cache_clear()
+    monkeypatch.setattr(packing, "varlen_attn", varlen_attn)
+    monkeypatch.setattr(packing, "supports", lambda _: True)
+    packing._kernel_agrees.cache_clear()
     yield state
-    attention._kernel_agrees.cache_clear()
+    packing._kernel_agrees.cache_clear()
 
 
 @pytest.mark.parametrize("groups", [some_groups(), some_groups()[1:2]], ids=["shared prefixes", "one row"])
@@ -89,7 +90,8 @@ class Waits(TorchFunctionMode):
 def test_no_micro_batch_waits_for_the_device():
     actor, passes = Actor(tiny_model("llama")).to("meta"), []
     actor.register_forward_hook(lambda *_: passes.append(1))
-    world = SimpleNamespace(size=1, rank=0, device=torch.device("meta"), add_up=lambda sums: torch.zeros(len(sums)))
+    axis = SimpleNamespace(size=1, rank=0, all_reduce=lambda sums: torch.zeros(len(sums)))
+    world = SimpleNamespace(data=axis, device=torch.device("meta"))
     with Waits() as waits:
         run_objectives(actor, [cross_entropy(some_groups(), "nll")], world, 12)
     assert (len(passes) > 3, waits.count, waits.reads) == (True, 0, 0)
@@ -97,28 +99,29 @@ def test_no_micro_batch_waits_for_the_device():
 
 def test_the_sampler_waits_for_the_device_once_in_a_burst():
     config = SamplingConfig(top_p=0.9, repetition_penalty=1.1)
-    batch, rows = Batch(Actor(tiny_model("llama")).to("meta"), config, lambda _: False), [Row(1), Row(2)]
-    for row in rows:
-        batch.add(row, (row.key, 5, 6), 1 + 2 * BURST)
-    with Waits() as waits:
-        ended = [batch.step() for _ in range(3)]
-    assert (ended, waits.count, waits.reads) == ([[], [], rows], 0, 3)
+    sampler = ActorSampler(Actor(tiny_model("llama")).to("meta"))
+    with sampler.sampling(config):
+        for key in (1, 2):
+            sampler.submit(Request(key, (key, 5, 6), key, 1 + 2 * BURST))
+        with Waits() as waits:
+            ended = [[response.id for response in sampler.collect()] for _ in range(3)]
+    assert (ended, waits.count, waits.reads) == ([[], [], [1, 2]], 0, 3)
 
 
 def test_tf32_is_set_where_there_is_a_gpu(monkeypatch, caplog):
     given = []
     monkeypatch.setattr(torch, "set_float32_matmul_precision", given.append)
-    monkeypatch.setattr(kinds, "NaiveStrategy", lambda **_: None)
+    monkeypatch.setitem(base.STRATEGIES, "naive", base.StrategyEntry(None, lambda **_: None))
     for gpu, tf32 in ((False, True), (True, False), (True, True)):
         monkeypatch.setattr(torch.cuda, "is_available", lambda gpu=gpu: gpu)
-        kinds.make_strategy(StrategyConfig(tf32=tf32))
+        base.make_strategy(StrategyConfig(tf32=tf32))
     assert (given, caplog.messages) == (["high"], ["tf32 changes nothing without a GPU"])
 
 
 @pytest.mark.gpu
 def test_the_real_kernel_gives_the_cpus_gradient():
     plain, strategy = tiny_model("llama", head_dim=32), NaiveStrategy(precision="bf16")
-    assert attention._kernel_agrees(strategy.device, torch.bfloat16, 32)
+    assert packing._kernel_agrees(strategy.device, torch.bfloat16, 32)
     actor, optim = strategy.prepare(toy.with_adam(Actor(deepcopy(plain))))
     run_objectives(actor, [cross_entropy(some_groups(), "nll")], strategy.world, 4096, optim)
     (-plain_log_probs(plain, some_groups()).mean()).backward()

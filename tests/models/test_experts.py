@@ -8,8 +8,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from coach import CoachError
+from coach.algorithms import cross_entropy
 from coach.models import Actor, RewardModel, lora
-from coach.trainers.objective import cross_entropy, run_objectives
+from coach.trainers.gradients import run_objectives
 from tests import toy
 from tests.models.reference import distance, gradients, plain_batch, plain_log_probs, some_groups, wake_adapters
 from tests.tiny import tiny_folder, tiny_model

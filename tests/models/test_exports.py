@@ -17,7 +17,7 @@ from coach import CoachError
 from coach.data import Encoder
 from coach.models import Actor, RewardModel, load_tokenizer, tokenizer_files
 from coach.rewards import load_reward
-from coach.strategies import NaiveStrategy, exporting
+from coach.strategies import NaiveStrategy, model_files
 from tests.cli.test_offline import coach, jsonl, refused
 from tests.data.published import NAMES, calls, published
 from tests.models.reference import plain_log_probs, some_groups
@@ -123,7 +123,7 @@ def test_no_export_names_a_local_path(runs):
 
 
 def test_a_model_in_several_files_has_the_unused_tensors_too(runs, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "FILE_BYTES", 1)
+    monkeypatch.setattr(model_files, "FILE_BYTES", 1)
     coach("export", pretrain=runs / "lora", output=tmp_path, export_dtype="bf16")
     assert read(tmp_path, "model.safetensors.index.json")["weight_map"].keys() >= EXTRA.keys()
     found, exact = (AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path, runs / "lora/model"))

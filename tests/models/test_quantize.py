@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from coach import CoachError
 from coach.models import Actor, Critic, LlamaActor, RewardModel, quantize, stored
 from coach.models.quantize import Nf4, packed
-from coach.strategies import exporting
+from coach.strategies import model_files
 from tests import toy
 from tests.cli.test_offline import coach, column, jsonl, refused
 from tests.models.reference import distance, gradients, plain_log_probs, some_groups, wake_adapters
@@ -116,7 +116,7 @@ def test_a_run_resumes_and_merges_into_the_original_weights(tmp_path, monkeypatc
     assert column(run, "loss") == column(whole, "loss")
     refused("differ in .*(quantize|starting weights)", "sft", output=run, max_steps=4, **flags | {"quantize": "null"})
 
-    monkeypatch.setattr(exporting, "FILE_BYTES", 1)
+    monkeypatch.setattr(model_files, "FILE_BYTES", 1)
     coach("export", pretrain=run, output=tmp_path / "again")
     assert len(list((tmp_path / "again").glob("*.safetensors"))) == 3, "each layer is merged by itself"
     original = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)

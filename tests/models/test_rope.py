@@ -3,13 +3,11 @@
 import pytest
 import torch
 
-from coach.config.rollouts import SamplingConfig
 from coach.models import Actor, families
-from coach.sampling.sampler import ActorSampler, Request
-from coach.strategies.world import World
 from tests import toy
 from tests.cli.test_offline import coach, jsonl
 from tests.models.reference import plain_log_probs, rows_of, some_groups
+from tests.sampling.test_sampler import requests, sample
 from tests.tiny import tiny_config, tiny_folder, tiny_model
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "factor": 4.0}
@@ -64,8 +62,9 @@ def test_a_row_is_scored_as_it_is_alone(kind):
 @pytest.mark.parametrize("kind", SCALED)
 def test_a_row_is_sampled_as_it_is_alone(kind):
     prompts = [tuple(range(10, 10 + length)) for length in (2, 8, 11, 30)]
-    sampler = ActorSampler(Actor(scaled(kind)), SamplingConfig(do_sample=False), World.alone())
-    for prompt, response in zip(prompts, sampler.sample([Request(prompt, 0, 9) for prompt in prompts]), strict=True):
+    for prompt, response in zip(
+        prompts, sample(Actor(scaled(kind)), requests(prompts, 9), do_sample=False), strict=True
+    ):
         # Under longrope all earlier keys change once, at the switch. Under dynamic a cache keeps them as they were.
         ids = scaled(kind).generate(torch.tensor([prompt]), max_new_tokens=9, use_cache=kind == "dynamic")
         assert response.ids == tuple(ids[0, len(prompt) :].tolist())

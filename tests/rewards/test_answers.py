@@ -8,9 +8,9 @@ import pytest
 from coach import CoachError
 from coach.config.rollouts import ScoringConfig
 from coach.data import Prompt
-from coach.experience.statistics import summarise
 from coach.rewards import load_reward, maths
-from coach.rewards.coverage import check_rows
+from coach.rewards.reward_set import check_rows
+from coach.rollouts.statistics import summarise
 from tests.rewards.test_rules import CHATML, KK_ROW, ROLES, answered, graded
 from tests.rewards.test_scoring import respond
 

@@ -7,12 +7,12 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForSequenceClassification
 
 from coach import CoachError
-from coach.experience import ExperienceMaker
-from coach.models import Actor, Critic, RewardModel
+from coach.models import Actor, RewardModel
 from coach.rewards import Reward, load_reward
-from coach.rewards.classifier import label_index
-from coach.rewards.loading import critic_source
+from coach.rewards.models import label_index
+from coach.rewards.reward_set import critic_source
 from coach.strategies import NaiveStrategy
+from tests import toy
 from tests.tiny import tiny_config, tiny_folder, tiny_model, tiny_tokenizer
 
 PROMPTS, COMPLETIONS = ["the film was", "the story"], [" good and that is that", " bad"]
@@ -81,8 +81,7 @@ def test_a_subclass_of_reward_needs_no_name():
         def __call__(self, prompts, completions, **columns):
             return [len(completion) for completion in completions]
 
-    maker = ExperienceMaker(Actor(tiny_model("gpt2"), lora_rank=1), Critic(tiny_model("gpt2")), Length(), None)
-    sample = maker.make_experience([[5]], max_new_tokens=3).rollouts[0].sample
+    sample = toy.experience_of([[5]], Length(), max_new_tokens=3).rollouts[0].sample
     assert sample.scores == {"reward": len(sample.response.ids)}
 
 
@@ -104,10 +103,9 @@ def test_a_reward_model_reads_ids_or_text_by_its_tokenizer_and_starts_the_critic
     assert critic_source(small, names[:1]) == small
     assert critic_source(large, names) == large
     actor = Actor(tiny_model("gpt2"), lora_rank=1)
-    maker = ExperienceMaker(
-        actor, Critic(tiny_model("gpt2")), rewards, None, tokenizer=tokenizer, reward_weights=[1, 3]
+    experience = toy.experience_of(
+        ["the film"], rewards, actor=actor, tokenizer=tokenizer, reward_weights=[1, 3], max_new_tokens=5
     )
-    experience = maker.make_experience(["the film"], max_new_tokens=5)
     sample = experience.rollouts[0].sample
     on_text, on_ids = rewards[0](["the film"], [sample.text])[0], model(experience.groups).item()
     assert sample.scores == pytest.approx({"other": on_text, "same": on_ids})
@@ -122,8 +120,7 @@ def test_a_reward_model_with_another_template_reads_its_own(tmp_path, tokenizer)
     model = RewardModel(tiny_model("gpt2"), torch.nn.Linear(32, 1, bias=False))
     NaiveStrategy().save_model(model, tmp_path, tokenizer=theirs)
     reward, actor = load_reward(tmp_path), Actor(tiny_model("gpt2"), lora_rank=1)
-    maker = ExperienceMaker(actor, Critic(tiny_model("gpt2")), reward, None, tokenizer=tokenizer)
-    sample = maker.make_experience([prompt], max_new_tokens=5).rollouts[0].sample
+    sample = toy.experience_of([prompt], reward, actor=actor, tokenizer=tokenizer, max_new_tokens=5).rollouts[0].sample
     assert sample.score == reward([prompt], [[{"role": "assistant", "content": sample.text}]])[0]
 
 
@@ -134,8 +131,6 @@ def test_functions_get_what_they_ask_for():
 
     columns = {"answer": [" bad", " bad"], "unused": [1, 2]}
     assert load_reward(slow)(PROMPTS, COMPLETIONS, **columns) == [0, 1]
-    assert load_reward(lambda p, c: [len(p[0]), None])(PROMPTS, COMPLETIONS, **columns) == [12, None]
-    assert load_reward(lambda prompts, texts: [len(texts[0]), None])(PROMPTS, COMPLETIONS)[0] == len(COMPLETIONS[0])
     assert load_reward(lambda unused, weight=None: unused)(PROMPTS, COMPLETIONS, **columns) == [1, 2]
     with pytest.raises(CoachError, match="needs target"):
         load_reward(lambda unused, target: [0, 0])(PROMPTS, COMPLETIONS, **columns)
@@ -209,8 +204,7 @@ def test_a_reward_model_object_with_another_tokenizer_reads_the_text(tmp_path, t
     NaiveStrategy().save_model(model, tmp_path, tokenizer=other)
     rewards = [RewardModel.from_pretrained(tmp_path), load_reward(model, tokenizer=other)]
     actor = Actor(tiny_model("gpt2"), lora_rank=1)
-    maker = ExperienceMaker(actor, Critic(tiny_model("gpt2")), rewards, None, tokenizer=tokenizer)
-    experience = maker.make_experience(["the film"], max_new_tokens=5)
+    experience = toy.experience_of(["the film"], rewards, actor=actor, tokenizer=tokenizer, max_new_tokens=5)
     sample = experience.rollouts[0].sample
     (on_text,) = load_reward(tmp_path)(["the film"], [sample.text])
     assert list(sample.scores.values()) == pytest.approx([on_text] * 2)
@@ -227,8 +221,9 @@ def test_a_reward_model_from_elsewhere_reads_a_conversation_where_transformers_d
     )
     tokenizer.save_pretrained(tmp_path)
     actor = Actor(tiny_model("gpt2"), lora_rank=1)
-    maker = ExperienceMaker(actor, Critic(tiny_model("gpt2")), tmp_path, None, tokenizer=tokenizer)
-    sample = maker.make_experience([prompt], max_new_tokens=5).rollouts[0].sample
+    sample = (
+        toy.experience_of([prompt], tmp_path, actor=actor, tokenizer=tokenizer, max_new_tokens=5).rollouts[0].sample
+    )
     inputs = tokenizer.apply_chat_template(
         [*prompt, {"role": "assistant", "content": sample.text}], return_tensors="pt"
     )

@@ -8,18 +8,21 @@ import threading
 import time
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from coach import CoachError
-from coach.config.rollouts import SamplingConfig, ScoringConfig
+from coach.config.rollouts import ScoringConfig
+from coach.config.training import OnlineConfig
 from coach.data import load_prompts
-from coach.experience.responder import Responder
-from coach.experience.statistics import summarise
 from coach.models import Actor, RewardModel
-from coach.rewards import Reward, calling, load_reward, waiting
-from coach.rewards.rule import TAGS
+from coach.rewards import Reward, base, load_reward, timeouts
+from coach.rewards.rules import TAGS
+from coach.rollouts.responders import Responder
+from coach.rollouts.statistics import summarise
+from coach.sampling import Response
 from coach.strategies.world import World
 from tests.rewards.test_rules import CHATML, KK_ROW, ROLES, answered
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -30,22 +33,13 @@ SKIP = {"on_reward_error": "skip"}
 
 def respond(tokenizer, rewards, rows=ROWS, texts=("1", "2"), world=None, finished=True, **scoring):
     """The scored samples of a policy that answers each row with `texts`."""
-    config = SamplingConfig(num_samples=len(texts))
-    responder = Responder(
-        Actor(tiny_model("gpt2", vocab_size=320)),
-        [load_reward(reward) for reward in rewards],
-        tokenizer=tokenizer,
-        config=config,
-        world=world or World.alone(),
-        seed=0,
-        limit=None,
-        scoring=ScoringConfig(**scoring),
-    )
-    written = [
-        SimpleNamespace(ids=(*tokenizer(text)["input_ids"], *[0] * finished), finished=finished) for text in texts
-    ]
-    responder.sampler = SimpleNamespace(sample=lambda requests: written * len(rows))
-    return responder.respond(load_prompts(rows, None, tokenizer, config, seed=0)[0], "train", 0)
+    config, actor = OnlineConfig(num_samples=len(texts), **scoring), Actor(tiny_model("gpt2", vocab_size=320))
+    strategy = SimpleNamespace(world=world or World.alone(), seed=0)
+    responder = Responder(actor, list(map(load_reward, rewards)), tokenizer=tokenizer, config=config, strategy=strategy)
+    written = [(*tokenizer(text)["input_ids"], *[0] * finished) for text in texts] * len(rows)
+    responses = [Response(number, ids, [0] * len(ids), finished, 0) for number, ids in enumerate(written)]
+    with mock.patch("coach.rollouts.responders.sample", return_value=responses):
+        return responder.respond(load_prompts(rows, None, tokenizer, config, seed=0)[0], "train", 0)
 
 
 def failing_on_b(trouble, is_async=False):
@@ -154,8 +148,8 @@ def test_a_time_limit_stops_the_run_naming_the_sample(tokenizer):
 
 
 def test_a_hung_thread_does_not_block_the_exit():
-    module = f"runpy.run_path({waiting.__file__!r})"  # an import of its package would take torch's seconds
-    script = f"import asyncio, runpy, time; {module}['Running'](lambda: asyncio.to_thread(time.sleep, 600))"
+    module = f"runpy.run_path({timeouts.__file__!r})"  # an import of its package would take torch's seconds
+    script = f"import asyncio, runpy, time; {module}['AsyncCall'](lambda: asyncio.to_thread(time.sleep, 600))"
     script += "; time.sleep(0.1)"
     done = subprocess.run([sys.executable, "-c", script], timeout=60, capture_output=True, check=True)
     assert not done.stderr
@@ -260,8 +254,8 @@ def test_a_thought_is_no_answer_also_if_its_marks_are_special_tokens(opening, op
 @pytest.mark.parametrize(("failures", "retries", "calls"), [(2, 2, 3), (3, 2, 3), (1, 0, 1)])
 def test_failed_prompts_are_tried_twice_more_after_a_pause(tokenizer, monkeypatch, is_async, failures, retries, calls):
     pauses, seen, others = [], [], []
-    monkeypatch.setattr(calling, "PAUSES", (2, 8))
-    monkeypatch.setattr(calling, "time", SimpleNamespace(sleep=pauses.append, monotonic=time.monotonic))
+    monkeypatch.setattr(base, "PAUSES", (2, 8))
+    monkeypatch.setattr(base, "time", SimpleNamespace(sleep=pauses.append, monotonic=time.monotonic))
     flaky = failing_on_b(lambda: seen.append(1) or 1 / (len(seen) > failures), is_async)
     rewards = [flaky, lambda prompts: others.extend(prompts) or [0] * len(prompts)]
     if failures < calls:

@@ -12,7 +12,7 @@ from unittest import mock
 from coach import watchdog
 from coach.callbacks import Callback
 from coach.cli.main import main
-from coach.rewards import calling
+from coach.rewards import base
 from coach.runs import checkpoint
 from coach.strategies import heartbeat, world
 from tests import toy
@@ -179,7 +179,7 @@ def lone_callback():
 
 
 def cases(folder):
-    calling.PAUSES = (0,)
+    base.PAUSES = (0,)
     toy.strategy_named("ddp").world.once(partial(write_inputs, folder))
     for entry in ("command", "example"):
         for name, (changes, _) in MISTAKES.items():

@@ -13,12 +13,12 @@ import pytest
 from safetensors.torch import load_file
 
 from coach import CoachError, watchdog
+from coach.algorithms.ppo import PPO
 from coach.callbacks import Callback, EarlyStopping, SaveCheckpoint
 from coach.cli.main import main
-from coach.config.offline import SFTConfig
 from coach.runs import checkpoint
 from coach.runs.folder import RunFolder
-from coach.trainers import PPOTrainer, store
+from coach.trainers import SFTConfig, store
 from tests import toy
 from tests.callbacks.test_early_stopping import Scripted
 from tests.runs.test_resume import HELD_OUT, CrashAt, contents, run, steps_in
@@ -67,18 +67,18 @@ def test_an_error_in_a_step_is_saved_unless_an_update_has_changed_the_weights(
     tmp_path, monkeypatch, capsys, failing_call, saved
 ):
     """A step has two mini-batches, and adapts the KL coefficient before the first."""
-    settings, calls, learn = {"max_steps": 3, "kl_target": 0.1, "kl_horizon": 4}, [], PPOTrainer._learn_from
+    settings, calls, learn = {"max_steps": 3, "kl_target": 0.1, "kl_horizon": 4}, [], PPO.objectives
     whole = run("ppo", tmp_path / "whole", **settings)
     run("ppo", tmp_path / "broken", callbacks=[toy.StopAt(1)], **settings)
 
-    def failing(trainer, batch, first):
-        calls.append(trainer.step)
+    def failing(algorithm, batch):
+        calls.append(batch)
         if len(calls) + 2 == failing_call:
             raise MemoryError
-        return learn(trainer, batch, first)
+        return learn(algorithm, batch)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(PPOTrainer, "_learn_from", failing)
+        patch.setattr(PPO, "objectives", failing)
         run("ppo", tmp_path / "broken", **settings)
     assert steps_in(tmp_path / "broken") == saved
     assert ("between two updates" in capsys.readouterr().err) == (saved == [1])

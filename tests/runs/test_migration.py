@@ -39,6 +39,8 @@ def test_it_goes_on_with_that_releases_defaults_and_adopts_fingerprints(monkeypa
         grpo("--output grpo")
     grpo("--output grpo")
     for found, expected in zip(toy.logged(Path("grpo")), toy.logged(FIXTURE, "unbroken.jsonl"), strict=True):
+        # A response's KL is a sum of 128 differences, each with the rounding of the processor that recorded it.
+        assert found["kl"] == pytest.approx(expected.pop("kl"), abs=1e-5)
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
     config = yaml.safe_load(Path("grpo/config.yaml").read_text())
     assert (config["lr"], config["max_new_tokens"]) == (1e-5, 128)

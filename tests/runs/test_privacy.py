@@ -10,12 +10,12 @@ import pytest
 import yaml
 
 from coach.callbacks.loading import BUILT_IN as CALLBACKS
-from coach.cli.main import COMMANDS, main
-from coach.environments.loading import BUILT_IN as ENVIRONMENTS
-from coach.rewards.loading import RULES
+from coach.cli.main import COMMANDS, main, settings_of
+from coach.environments.base import BUILT_IN as ENVIRONMENTS
+from coach.rewards.reward_set import RULES
 from coach.runs import write_report
-from coach.runs.card import Card, copy_card
 from coach.runs.command import resume_command, running
+from coach.runs.exports import Card, copy_card
 from coach.runs.settings import changes, shareable
 from tests.agents import lock
 from tests.callbacks.test_weights_and_biases import offline  # noqa: F401
@@ -70,7 +70,11 @@ def marked(kind, text):
 
 
 def marked_settings(text):
-    found = {one.name: marked(one.type, text) for command in COMMANDS.values() for one in fields(command.settings)}
+    found = {
+        one.name: marked(one.type, text)
+        for name in COMMANDS
+        for one in fields(settings_of(name, ["--algorithm=sft"])[0])
+    }
     return {name: value for name, value in found.items() if value and name not in LAYER_NAMES}
 
 

@@ -22,8 +22,8 @@ from coach.rewards import load_reward
 from coach.runs import checkpoint, files, write_report
 from coach.runs.folder import RunFolder, new_run_folder
 from coach.trainers import RewardModelTrainer
-from coach.trainers.base import MAX_FAILURES
 from coach.trainers.store import RunStore
+from coach.trainers.trainer import MAX_FAILURES
 from tests import toy
 from tests.tiny import tiny_config
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from coach.models import Actor
-from coach.sampling.batch import Batch
+from coach.sampling import ActorSampler
 from tests.sampling.test_sampler import requests, sample
 from tests.tiny import tiny_model
 
@@ -22,7 +22,7 @@ def allocated_bytes(cache):
 
 def sample_and_measure(actor, wanted, budget):
     """The responses, and the most that the cache took after any forward pass, in tokens."""
-    config, step, sizes = actor.model.config, Batch.step, []
+    config, step, sizes = actor.model.config, ActorSampler.collect, []
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     values = 2 * config.num_hidden_layers * heads * config.hidden_size // config.num_attention_heads
 
@@ -31,7 +31,7 @@ def sample_and_measure(actor, wanted, budget):
         sizes.append(allocated_bytes(batch._decoder._cache))
         return ended
 
-    with mock.patch.object(Batch, "step", measuring):
+    with mock.patch.object(ActorSampler, "collect", measuring):
         responses = sample(actor, wanted, cache_tokens=budget)
     return responses, max(sizes) // (values * torch.float32.itemsize)
 

@@ -8,12 +8,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, TopKLogitsWarper, Top
 
 from coach import CoachError
 from coach.config.rollouts import SamplingConfig
+from coach.data import Continuation, Group
 from coach.keys import derive_key
 from coach.models import Actor, families
-from coach.sampling import batch, paged
+from coach.sampling import ActorSampler, Request, actor_sampler, paged, sampler
 from coach.sampling.draw import gumbel_max, truncate
-from coach.sampling.sampler import ActorSampler, Request
 from coach.strategies.world import World
+from tests.models.reference import plain_log_probs
 from tests.tiny import FAMILIES, VOCAB, tiny_model
 
 PROMPTS = [(5, 6, 7), (9,), tuple(range(20, 37)), (5, 6, 7), (40, 41, 42, 43, 44, 45)]
@@ -21,11 +22,14 @@ STOPS = list(range(2, 40))
 
 
 def requests(prompts=PROMPTS, new_tokens=12):
-    return [Request(prompt, derive_key("test", row), new_tokens) for row, prompt in enumerate(prompts)]
+    return [Request(row, prompt, derive_key("test", row), new_tokens) for row, prompt in enumerate(prompts)]
 
 
 def sample(actor, wanted=None, tokenizer=None, **settings):
-    return ActorSampler(actor, SamplingConfig(**settings), World.alone(), (), tokenizer).sample(wanted or requests())
+    config = SamplingConfig(**settings)
+    stops = {"stop_token_ids": {*actor.stop_ids, *config.stop_token_ids}, "stop_strings": tuple(config.stop_strings)}
+    wanted = [replace(request, **stops) for request in wanted or requests()]
+    return sampler.sample(ActorSampler(actor, tokenizer), wanted, config, World.alone())
 
 
 def generate(model, prompt, **options):
@@ -90,9 +94,9 @@ def test_a_prompt_is_read_once_and_finished_rows_are_dropped(family):
 def test_bursts_give_the_same_tokens_in_fewer_readings(family, budget, monkeypatch):
     actor, wanted = Actor(tiny_model(family)), requests(new_tokens=70)
     settings = {"stop_token_ids": STOPS[:6], "repetition_penalty": 1.2, "cache_tokens": budget}
-    with mock.patch.object(batch.Batch, "step", autospec=True, side_effect=batch.Batch.step) as step:
+    with mock.patch.object(ActorSampler, "collect", autospec=True, side_effect=ActorSampler.collect) as step:
         expected, single = sample(actor, wanted, **settings), step.call_count
-        monkeypatch.setattr(batch, "tokens_at_once", lambda _: batch.BURST)
+        monkeypatch.setattr(actor_sampler, "tokens_at_once", lambda _: actor_sampler.BURST)
         assert sample(actor, wanted, **settings) == expected
     assert {response.finished for response in expected} == {False, True}
     assert (step.call_count - single < single / 4) == actor.packs
@@ -146,9 +150,9 @@ def test_draws_follow_the_softmax(over):
     logits, likely, draws = torch.full((700,), -30.0), [0, 3, 255, 256, 511, 699], 4000
     logits[likely] = torch.tensor([0.3, 0.05, 0.15, 0.2, 0.05, 0.25]).log()
     if over == "keys":
-        tokens = gumbel_max(logits.expand(draws, -1), torch.arange(draws), 0).tolist()
+        tokens = gumbel_max(logits.expand(draws, -1), torch.arange(draws), 0)[0].tolist()
     else:
-        tokens = [int(gumbel_max(logits[None], torch.tensor([7]), position)) for position in range(draws)]
+        tokens = [int(gumbel_max(logits[None], torch.tensor([7]), position)[0]) for position in range(draws)]
     counts, expected = Counter(tokens), logits[likely].exp() * draws
     assert sorted(counts) == likely
     assert (
@@ -169,3 +173,14 @@ def test_truncation_keeps_what_transformers_keeps(top_k, top_p):
     logits = torch.randn(6, 3000, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * 2
     expected = TopKLogitsWarper(top_k or 3000)(None, logits)
     assert torch.equal(truncate(logits, top_k, top_p), TopPLogitsWarper(top_p)(None, expected))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.3}, {"temperature": 0}]
+)
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_responses_have_their_log_probabilities_at_the_temperature_and_before_any_truncation(family, settings):
+    for prompt, response in zip(PROMPTS, sample(Actor(tiny_model(family)), **settings), strict=True):
+        row = [Group(prompt, (Continuation.of(response.ids),))]
+        expected = plain_log_probs(tiny_model(family), row, settings.get("temperature") or 1.0)
+        assert response.log_probs.tolist() == pytest.approx(expected.tolist(), abs=1e-5)

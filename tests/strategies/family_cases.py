@@ -7,9 +7,10 @@ from itertools import product
 
 import torch
 
+from coach.algorithms import Objective, Term, cross_entropy
 from coach.models import Actor, Critic
 from coach.trainers import PPOTrainer
-from coach.trainers.objective import Objective, Term, cross_entropy, run_objectives
+from coach.trainers.gradients import run_objectives
 from tests import toy
 from tests.models.reference import some_groups, wake_adapters
 from tests.tiny import FAMILIES, tiny_model
@@ -23,7 +24,7 @@ def build(base, lora_rank):
 
 
 def squared_error(groups):
-    return Objective(groups, {"error": Term(33)}, lambda values, _: {"error": (values - 1).square()})
+    return Objective(groups, lambda values: {"error": (values - 1).square()}, {"error": Term(33)})
 
 
 def gradients_of(strategy, actor, critic):

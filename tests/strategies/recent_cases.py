@@ -4,9 +4,10 @@ from functools import partial
 
 import torch
 
+from coach.algorithms import cross_entropy
 from coach.models import Actor
 from coach.trainers import GRPOTrainer, SFTTrainer
-from coach.trainers.objective import cross_entropy, run_objectives
+from coach.trainers.gradients import run_objectives
 from tests import toy
 from tests.models.reference import some_groups, wake_adapters
 from tests.tiny import RECENT, tiny_model

@@ -15,12 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import coach
 from coach import CoachError
+from coach.algorithms import cross_entropy
 from coach.models import Actor, Critic, RewardModel
 from coach.runs import files
 from coach.strategies import ColossalAIStrategy, HybridAdam, NaiveStrategy, StrategyConfig
 from coach.strategies.hardware import ProductsInFp32, patient_threads
 from coach.strategies.prepared import LossScale
-from coach.trainers.objective import cross_entropy, run_objectives
+from coach.trainers.gradients import run_objectives
 from tests import launch, toy
 from tests.models.reference import distance, some_groups
 from tests.tiny import tiny_model

@@ -7,9 +7,10 @@ from unittest import mock
 import torch
 from torch import nn
 
+from coach.algorithms import cross_entropy
 from coach.models import Actor, RoBERTaCritic
 from coach.strategies import HybridAdam, engine
-from coach.trainers.objective import cross_entropy, run_objectives
+from coach.trainers.gradients import run_objectives
 from tests import toy
 from tests.models.reference import some_groups
 from tests.tiny import tiny_config, tiny_model

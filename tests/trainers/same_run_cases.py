@@ -5,7 +5,7 @@ from itertools import product
 from pathlib import Path
 
 from coach.models import Actor
-from coach.sampling.sampler import ActorSampler
+from coach.sampling import ActorSampler
 from tests import toy
 from tests.tiny import tiny_model
 
@@ -26,10 +26,10 @@ def one_step(kind, name, budget=4096, lora_rank=0):
     recorder = toy.Recorder()
     own = ONE_STEP[kind] | {"mini_batch_size": 6, "cache_tokens": 8 * budget} if kind in toy.ONLINE else {}
     settings = {"max_steps": 1, "micro_batch_tokens": budget, "lora_rank": lora_rank, "callbacks": [recorder]} | own
-    trainer, fit = toy.toy_run(kind, strategy := toy.strategy_named(name), "llama", **settings)
+    strategy = toy.strategy_named(name)
     if kind in toy.ONLINE and strategy.precision != "fp32":  # rounding flips tokens, so the samples are drawn in fp32
-        sampler = ActorSampler(Actor(tiny_model("llama")), trainer.config, strategy.world)
-        trainer.experience_maker.responder.sampler = sampler
+        settings["sampler"] = ActorSampler(Actor(tiny_model("llama")))
+    _, fit = toy.toy_run(kind, strategy, "llama", **settings)
     with toy.recorded_gradients() as gradients:
         fit()
     return gradients, recorder.batches, recorder.steps

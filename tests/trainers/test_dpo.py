@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from coach import CoachError
+from coach.algorithms import Batch
+from coach.algorithms.dpo import DPO
 from coach.data import Continuation, Group
-from coach.data.batching import MicroBatch
 from coach.models import Actor
 from coach.trainers import DPOConfig, DPOTrainer, SFTTrainer
 from tests.models.reference import plain_log_probs
@@ -14,11 +15,10 @@ from tests.trainers.test_offline import PAIRS, ROWS, Log, built, groups_of, trai
 
 
 def test_the_worked_example(monkeypatch):
-    trainer, _ = built(DPOTrainer, sft_coef=1, sft_reduction="sum")
-    monkeypatch.setattr(trainer, "_score_reference", lambda groups: torch.tensor([-11.0, -11.0]))
-    pair = Group((5,), (Continuation.of((6, 7)), Continuation.of((8, 9, 10))))
-    objective = trainer._objective([pair], None, [0])
-    parts = objective.loss(torch.tensor([-4.0, -6.0, -3.0, -4.0, -5.0]), MicroBatch([pair], [0, 1]))
+    dpo = DPO(DPOConfig(sft_coef=1, sft_reduction="sum"))
+    monkeypatch.setattr(dpo, "score", lambda *_, **__: torch.tensor([-11.0, -11.0]))
+    (objective,) = dpo.objectives(Batch([Group((5,), (Continuation.of((6, 7)), Continuation.of((8, 9, 10))))]))
+    parts = objective.loss(torch.tensor([-10.0, -12.0]), **objective.inputs)
     loss = sum(term.coefficient * parts[name].sum() / term.count for name, term in objective.terms.items())
     assert float(loss) == pytest.approx(10.598139, abs=1e-6)
 

@@ -148,14 +148,14 @@ def test_evaluation_leaves_training_alone(kind):
     ("kind", "options"), [(SFTTrainer, {}), (RewardModelTrainer, {"center_coef": 3}), (DPOTrainer, {"sft_coef": 0.5})]
 )
 def test_evaluation_in_slices_is_that_of_one_batch(kind, options, monkeypatch):
-    monkeypatch.setattr("coach.trainers.rows.SLICE_ROWS", 3)
+    monkeypatch.setattr("coach.trainers.sources.SLICE_ROWS", 3)
     _, log = trained(kind, eval_data=PAIRS, batch_size=10, max_steps=2, eval_steps=1, **options)
     after_one_step = {name.removeprefix("eval_"): value for name, value in log.evaluations[1].items()}
     assert after_one_step == pytest.approx({name: log.steps[1][name] for name in after_one_step}, abs=1e-5)
 
 
 def test_a_signal_ends_an_evaluation_between_slices(monkeypatch):
-    monkeypatch.setattr("coach.trainers.rows.SLICE_ROWS", 2)
+    monkeypatch.setattr("coach.trainers.sources.SLICE_ROWS", 2)
     trainer, log = built(SFTTrainer)
     passes = []
     trainer.model.register_forward_hook(lambda *_: passes.append(os.kill(os.getpid(), signal.SIGTERM)))

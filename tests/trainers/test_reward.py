@@ -4,7 +4,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from coach import CoachError
 from coach.models import Critic, RewardModel
-from coach.models.statistics import statistics_of
+from coach.models.score_heads import statistics_of
 from coach.rewards import load_reward
 from coach.strategies import NaiveStrategy
 from coach.trainers import RewardModelTrainer

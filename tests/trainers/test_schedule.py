@@ -2,7 +2,6 @@ import pytest
 
 from coach.config.training import TrainConfig
 from coach.trainers import SFTTrainer
-from coach.trainers.schedule import lr_factor
 from tests.trainers.test_offline import ROWS, trained
 
 
@@ -18,7 +17,9 @@ from tests.trainers.test_offline import ROWS, trained
 )
 def test_worked_examples(settings, expected):
     config = TrainConfig(warmup_steps=100, **settings)
-    assert {step: lr_factor(config, step, 1100) for step in expected} == pytest.approx(expected, rel=1e-9, abs=0)
+    assert {step: TrainConfig.lr_factor(config, step, 1100) for step in expected} == pytest.approx(
+        expected, rel=1e-9, abs=0
+    )
 
 
 def test_a_run_follows_its_schedule():

@@ -126,7 +126,7 @@ def test_grpo_has_the_same_loss_and_gradient_in_three_passes_over_the_same_sampl
     trainer = GRPOTrainer(strategy, actor, optim, **settings | ours)
     with toy.recorded_gradients() as our_gradients:
         trainer.fit(prompts := ["the film was good and", "bad"])
-    samples, their_gradients = trainer._samples, []
+    samples, their_gradients = trainer.source._samples, []
     assert {sample.finished for sample in samples} == {True, False}
 
     def same_samples(prompts, trainer):

@@ -45,5 +45,5 @@ def test_without_a_pair_only_a_rules_levels_teach(levels, learns, tokenizer):
     assert {rollout.sample.level for rollout in rollouts} == {4}
     assert (step["pairs"], step["accuracy"], step["grad_norm"] > 0) == (0, 0, learns)
     assert step["loss"] == pytest.approx(0.693147 * learns, abs=1e-5)
-    after = trainer.experience_maker.rollouts_of([rollout.sample for rollout in rollouts], trainer.config)
+    after = trainer.source.maker.rollouts_of([rollout.sample for rollout in rollouts])
     assert not learns or all(rollout.kl < 0 for rollout in after), "responses on level 4 get less likely"

@@ -5,8 +5,8 @@ import pytest
 from coach import CoachError
 from coach.models import Actor, RewardModel, load_tokenizer
 from coach.rewards import load_reward
-from coach.rewards.base import Verdict
-from coach.rewards.gsm8k import GSM8K
+from coach.rewards.base import RewardResult
+from coach.rewards.rules import GSM8K
 from coach.strategies import NaiveStrategy
 from tests import toy
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -54,8 +54,8 @@ def test_a_clip_that_cannot_act_is_named(caplog):
 
 def test_trpa_keeps_a_group_of_equal_scores_on_different_levels(caplog):
     class Levels(GSM8K):
-        def judge(self, call):
-            return [Verdict(0.0, 2 + number % 2) for number in range(len(call.completions))]
+        def evaluate(self, call):
+            return [RewardResult(0.0, 2 + number % 2) for number in range(len(call.completions))]
 
     (step,) = fit(ROWS, "trpa", reward=Levels(), max_steps=1, replace_equal_groups=True)
     assert step["pairs"] == 1

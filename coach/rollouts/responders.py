@@ -1,0 +1,249 @@
+"""Prompts or tasks to scored samples: the part of making experience that evaluation and generation need too."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from coach.config.rollouts import MAX_SAMPLES, EpisodeConfig, SamplingConfig, ScoringConfig
+from coach.data import Continuation, Encoder, Group, Prompt, load_prompts
+from coach.environments.base import EnvironmentFactory
+from coach.environments.records import Episode, Start
+from coach.environments.runner import EpisodeRunner
+from coach.errors import CoachError
+from coach.experience import Sample
+from coach.keys import derive_key
+from coach.models import Actor
+from coach.rewards import Reward
+from coach.rewards.models import ModelReward
+from coach.rewards.reward_set import PromptCompletions, RewardSet, decoded_turns
+from coach.rewards.rules import TAGS
+from coach.sampling import ActorSampler, Request, Response, Sampler
+from coach.sampling.sampler import sample
+from coach.strategies import Strategy
+from coach.strategies.base import world_and_seed
+from coach.strategies.prepared import PreparedModel
+
+_SLICE_PROMPTS = 256
+
+
+class Stopwatch(defaultdict[str, float]):
+    """The seconds spent so far in each phase."""
+
+    def __init__(self) -> None:
+        super().__init__(float)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Add the block's time to `phase`."""
+        started = time.perf_counter()
+        yield
+        self[phase] += time.perf_counter() - started
+
+
+class Responder:
+    """Has responses sampled and scored. Every rank makes the same calls and gets all samples.
+
+    `limit` is the most tokens that a prompt and its response may have together.
+    """
+
+    def __init__(
+        self,
+        actor: Actor | PreparedModel,
+        rewards: Sequence[Reward] = (),
+        *,
+        tokenizer: PreTrainedTokenizerBase | None,
+        config: SamplingConfig,
+        strategy: Strategy | None,
+        sampler: Sampler | None = None,
+        weights: Sequence[float] = (),
+        limit: int | None = None,
+    ) -> None:
+        self._config, (self._world, self._seed) = config, world_and_seed(strategy)
+        self._tokenizer = tokenizer = tokenizer if hasattr(tokenizer, "decode") else None
+        if config.stop_strings and tokenizer is None:
+            raise CoachError("stop_strings need a tokenizer that can decode")
+        self._encoder = encoder = None if tokenizer is None else Encoder(tokenizer, config)
+        self._sampler, self._vocab_size = sampler or ActorSampler(actor, tokenizer), actor.vocab_size
+        self._stop_ids = actor.stop_ids | {*(encoder.stop_ids if encoder else ()), *config.stop_token_ids}
+        self._rewards = RewardSet(
+            rewards,
+            weights,
+            config.part(ScoringConfig),
+            self._world,
+            reads_ids=lambda model: (
+                model.reads_ids_of(tokenizer, actor.vocab_size) and model.shares_template_with(encoder)
+            ),
+            micro_batch_tokens=getattr(config, "micro_batch_tokens", None),
+        )
+        added = {} if tokenizer is None else tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        # Rewards look for the tags of reasoning, which some tokenizers count among their special tokens.
+        self._hidden = {index for index, token in added.items() if token.special and token.content not in TAGS}
+        # The default limit of a response also leaves it readable by the reward models.
+        reward_limits = [reward.model.position_limit for reward in rewards if isinstance(reward, ModelReward)]
+        is_default = not (config.max_new_tokens or config.max_length)
+        self._reward_limit = min(filter(None, reward_limits), default=None) if is_default else None
+        self._limit, self.seconds = limit or actor.position_limit, Stopwatch()
+
+    def respond(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
+        """`num_samples` for each prompt. The tokens depend on the seed, `purpose` and the prompt's draw."""
+        config, size, requests = self._config, self._config.num_samples, list[Request]()
+        for draw, prompt in enumerate(prompts, first_draw):
+            limits = self._room(prompt), self._stop_ids, tuple(config.stop_strings)
+            for number in range(size):
+                requests.append(
+                    Request(len(requests), prompt.ids, derive_key(self._seed, purpose, draw, number), *limits)
+                )
+        with self.seconds.timing("sampling"):
+            responses = sample(self._sampler, requests, config, self._world)
+        with self.seconds.timing("reward"):
+            by_prompt = [responses[start : start + size] for start in range(0, len(responses), size)]
+            return self._scored(prompts, by_prompt, first_draw)
+
+    def close(self) -> None:
+        """It holds nothing that needs closing."""
+
+    def _scored(self, prompts: Sequence[Prompt], responses: list[list[Response]], first_draw: int) -> list[Sample]:
+        answers, groups, drawn = [], [], []
+        for draw, (prompt, siblings) in enumerate(zip(prompts, responses, strict=True), first_draw):
+            ids = [list(response.ids) for response in siblings]
+            texts = [self._decode(list(prompt.ids[-1:]), one) for one in ids]
+            completions = [self._completion(prompt, *response) for response in zip(ids, texts, strict=True)]
+            turns = (
+                decoded_turns(self._tokenizer, prompt.ids, ids) if self._rewards.has_rule and self._tokenizer else ()
+            )
+            answers.append(
+                PromptCompletions(prompt, completions, ids, [response.finished for response in siblings], turns)
+            )
+            groups.append(Group(prompt.ids, tuple(Continuation.of(response.ids) for response in siblings)))
+            for continuation, text, response in zip(groups[-1].continuations, texts, siblings, strict=True):
+                log_probs = np.asarray(response.log_probs, np.float32)
+                drawn.append((draw, prompt, continuation, text, response.finished, log_probs, response.version))
+        results = self._rewards.evaluate(answers, groups)
+        if errors := [result.error for result in results if result.error]:
+            self._world.warn(f"{len(errors)} of {len(drawn)} samples are left out, the first because {errors[0]}")
+        return [
+            Sample(*fields, result.score, result.scores, result.level, bool(result.error), result.incidents)
+            for fields, result in zip(drawn, results, strict=True)
+        ]
+
+    def _room(self, prompt: Prompt) -> int:
+        if (highest := max(prompt.ids)) >= self._vocab_size:
+            raise CoachError(
+                f"a prompt has the id {highest}, but the model knows {self._vocab_size}: use its tokenizer"
+            )
+        room = self._config.room_after(len(prompt.ids), self._limit)
+        return min(room, max(1, self._reward_limit - len(prompt.ids))) if self._reward_limit else room
+
+    def _decode(self, prompt_end: list[int], response: list[int]) -> str | None:
+        """The response's text. Some tokenizers drop a leading space, so it is decoded behind the prompt's end."""
+        if self._tokenizer is None:
+            return None
+        before, both, alone = (
+            self._tokenizer.decode([token for token in ids if token not in self._hidden])
+            for ids in (prompt_end, prompt_end + response, response)
+        )
+        return both[len(before) :] if both.startswith(before) else alone
+
+    def _completion(self, prompt: Prompt, ids: list[int], text: str | None) -> Any:
+        """The response in the form of its prompt: text, a message, or ids where nothing can decode them."""
+        if text is None or self._encoder is None:
+            return list(ids)
+        if isinstance(prompt.content, str) or not isinstance(prompt.content[0], dict):
+            return text
+        # Where the template sets reasoning or a channel's name apart from the answer, so does the message.
+        message = self._encoder.message(prompt.ids, ids)
+        apart = "reasoning_content" in message or len(message["content"].strip()) < len(text.strip())
+        return [message if apart else {"role": "assistant", "content": text}]
+
+
+class EpisodeResponder:
+    """As a `Responder`, but a prompt's content is a task, and a response an episode that the environment scores."""
+
+    def __init__(
+        self,
+        actor: Actor | PreparedModel,
+        env: EnvironmentFactory,
+        *,
+        tokenizer: PreTrainedTokenizerBase,
+        config: EpisodeConfig,
+        strategy: Strategy,
+        sampler: Sampler,
+    ) -> None:
+        self.runner = EpisodeRunner(actor, env, tokenizer=tokenizer, config=config, strategy=strategy, sampler=sampler)
+        self._size, self._seed, self.seconds = config.num_samples, strategy.seed, Stopwatch()
+
+    def respond(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
+        """`num_samples` episodes of each task. They depend on the seed, `purpose` and the task's draw."""
+        starts = [
+            Start(prompt.content, derive_key(self._seed, purpose, draw, number))
+            for draw, prompt in enumerate(prompts, first_draw)
+            for number in range(self._size)
+        ]
+        with self.seconds.timing("sampling"):
+            episodes = self.runner.run(starts)
+        with self.seconds.timing("reward"):
+            return [sample_of(first_draw + index // self._size, episode) for index, episode in enumerate(episodes)]
+
+    def close(self) -> None:
+        """Close the environments."""
+        self.runner.close()
+
+
+def sample_of(draw: int, episode: Episode) -> Sample:
+    """`episode` as a sample. One that ended before the agent's first turn gets a placeholder for its first row."""
+    first = episode.rows[0] if episode.rows else Group((0,), (Continuation((0,), (0.0,)),))
+    return Sample(
+        draw,
+        Prompt(first.prefix, episode.messages[: episode.first_sampled], {"task": episode.task}),
+        first.continuations[0],
+        text=None,
+        finished=episode.ending in ("done", "error"),
+        log_probs=episode.log_probs,
+        version=min(episode.versions, default=0),
+        score=episode.reward if episode.scored else None,
+        failed=not episode.scored and bool(episode.error or episode.score_error),
+        incidents=episode.incidents,
+        episode=episode,
+    )
+
+
+def generate(
+    actor: Actor | PreparedModel,
+    prompts: Any,
+    *,
+    tokenizer: PreTrainedTokenizerBase,
+    strategy: Strategy | None = None,
+    **settings: Any,
+) -> list[str]:
+    """The texts of `num_samples` responses to each prompt, in order. The keywords are sampling and data settings.
+
+    `prompts` is what a trainer's `fit` takes: a list of texts or conversations, a file, or a dataset.
+    """
+    config, seed = SamplingConfig().with_keywords(settings), world_and_seed(strategy)[1]
+    rows, _ = load_prompts(prompts, None, tokenizer, config, seed=seed, limit=actor.position_limit)
+    return [str(sample.text) for group in responses(actor, rows, tokenizer, config, strategy) for sample in group]
+
+
+def responses(
+    actor: Actor | PreparedModel,
+    prompts: Sequence[Prompt],
+    tokenizer: PreTrainedTokenizerBase,
+    config: SamplingConfig,
+    strategy: Strategy | None,
+    rewards: Sequence[Reward] = (),
+    weights: Sequence[float] = (),
+    *,
+    first_draw: int = 0,
+) -> Iterator[list[Sample]]:
+    """Each prompt's samples, a few prompts at a time. They are the ones that an evaluation in training would draw."""
+    responder = Responder(actor, rewards, weights=weights, tokenizer=tokenizer, config=config, strategy=strategy)
+    size = config.num_samples
+    count = min(_SLICE_PROMPTS, MAX_SAMPLES // size)
+    for start in range(0, len(prompts), count):
+        samples = responder.respond(prompts[start : start + count], "evaluation", first_draw + start)
+        yield from (samples[first : first + size] for first in range(0, len(samples), size))

@@ -1,0 +1,182 @@
+"""From objectives to gradients that depend on neither the micro-batch size nor the number of ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from coach.algorithms import Batch, Objective
+from coach.algorithms.base import sum_per_completion
+from coach.data.batching import MicroBatch
+from coach.errors import CoachError
+from coach.models.scorer import Routing
+from coach.models.transfer import to_device
+from coach.strategies.prepared import IDLE, PreparedModel, PreparedOptimizer, my_micro_batches
+from coach.strategies.world import World
+from coach.watchdog import Wait
+
+ROUTER_METRIC = "router_aux_loss"
+
+
+def run_objectives(
+    model: PreparedModel,
+    objectives: Sequence[Objective],
+    world: World,
+    budget: int,
+    optimizer: PreparedOptimizer | None = None,
+    frozen: Mapping[str, Callable[..., Any]] | None = None,
+) -> dict[str, float]:
+    """Each term's mean over the whole batch, and their weighted sum as `loss`. With `optimizer`, its gradient too.
+
+    `frozen` has the forward of each frozen model, by role. A mixture of experts adds its routers' auxiliary loss.
+    """
+    work = [
+        (split, micro)
+        for split in (_SplitObjective(objective, model, frozen or {}) for objective in objectives)
+        for micro in my_micro_batches(model, split.objective.groups, world, budget, split.whole_groups)
+    ]
+    terms = {name: term for objective in objectives for name, term in objective.terms.items()}
+    failure: CoachError | None = None
+    sums = torch.zeros(len(terms) + 1, dtype=torch.float64, device=world.device)
+    routers = _RouterLoss(model, world, learning=optimizer is not None)
+    routers.look_ahead([partial(split.forward, micro) for split, micro in work], [micro for _, micro in work])
+    for number, (split, micro) in enumerate(work, 1):
+        more = optimizer is not None and number < len(work)
+        with model.engine.accumulating() if more else nullcontext(), torch.set_grad_enabled(optimizer is not None):
+            outputs, auxiliary = routers.forward(partial(split.forward, micro), micro)
+            try:
+                summands = split.loss(outputs, micro) if micro.groups and not failure else {}
+            except CoachError as error:  # a user's loss may fail on one rank, while the others wait in backward
+                failure, summands, sums[-1] = error, {}, 1
+            # The empty sum is 0, but leads back to every parameter, so a rank without work joins in the backward pass.
+            loss = outputs[:0].sum() + auxiliary
+            for index, (name, term) in enumerate(terms.items()):
+                if name in summands:
+                    mean = summands[name].sum() / term.count
+                    sums[index] += mean.detach()
+                    loss = loss + term.coefficient * mean if term.coefficient else loss
+            if optimizer is not None:
+                optimizer.backward(loss * world.data.size)  # the engines average over the ranks
+    *totals, failures = world.data.all_reduce(sums).tolist()
+    if failures:
+        with world.failing_together():
+            if failure:
+                raise failure
+    means = dict(zip(terms, totals, strict=True)) | routers.metrics()
+    weights = {name: term.coefficient for name, term in terms.items()} | {ROUTER_METRIC: model.router_aux_loss_coef}
+    return {"loss": sum(weight * means[name] for name, weight in weights.items() if weight)} | means
+
+
+class _SplitObjective:
+    """An objective whose inputs are cut up by continuation or by completion, for whichever micro-batch has those."""
+
+    def __init__(self, objective: Objective, model: PreparedModel, frozen: Mapping[str, Callable[..., Any]]) -> None:
+        self.objective, self._model, self._frozen = objective, model, frozen
+        self.whole_groups = objective.per == "completion"
+        if not model.per_token and not self.whole_groups:
+            raise CoachError("a reward model gives a score for each completion: give its objective per='completion'")
+        if objective.frozen and not (objective.from_logits and objective.frozen in frozen):
+            raise CoachError(f"an objective's frozen needs from_logits, and one of the roles {', '.join(frozen)}")
+        batch, groups = Batch(objective.groups), objective.groups
+        sizes = [len(continuation.trained) for group in groups for continuation in group.continuations]
+        self._lengths, self._weights = batch.lengths.tolist(), batch.weights.split(sizes)
+        completions = [completion for group in groups for completion in group.completions]
+        self._completion_of = [number for number, completion in enumerate(completions) for _ in completion]
+        sizes = [1] * len(completions) if self.whole_groups else sizes
+        for name, values in objective.inputs.items():
+            if len(values) != sum(sizes):
+                raise CoachError(f"the input {name} has {len(values)} values, for {sum(sizes)} {objective.per}s")
+        self._inputs = {name: values.split(sizes) for name, values in objective.inputs.items()}
+
+    def forward(self, micro: MicroBatch, **options: Any) -> Tensor:
+        """The model's outputs. Every rank calls it, also one without work."""
+        objective, groups = self.objective, micro.groups or IDLE
+        if from_logits := objective.from_logits:
+            with torch.no_grad():
+                others = [self._frozen[objective.frozen](groups, lazy_logits=True)] if objective.frozen else []
+
+            def reduce(logits: Tensor, positions: slice) -> Tensor:
+                chunks = (logits, *(other(positions) for other in others))
+                return from_logits(*(chunk / objective.temperature for chunk in chunks))
+
+            options["reduce_logits"] = reduce
+        elif objective.temperature != 1 or objective.entropy:
+            options |= {"temperature": objective.temperature, "entropy": objective.entropy}
+        return self._model(groups, **options)
+
+    def loss(self, outputs: Tensor, micro: MicroBatch) -> Mapping[str, Tensor]:
+        """Each term's summands."""
+
+        def taken(parts: Sequence[Tensor], numbers: Sequence[int]) -> Tensor:
+            return to_device(torch.cat([parts[number] for number in numbers]), outputs.device)
+
+        objective, numbers = self.objective, micro.rows
+        columns = list(outputs.unbind(1)) if objective.entropy else [outputs]
+        if self.whole_groups:
+            numbers = list(dict.fromkeys(self._completion_of[row] for row in micro.rows))
+        if self.whole_groups and self._model.per_token:
+            weights, lengths = taken(self._weights, micro.rows), [self._lengths[number] for number in numbers]
+            columns = [sum_per_completion(column * weights, lengths) for column in columns]
+        inputs = {name: taken(parts, numbers) for name, parts in self._inputs.items()}
+        with Wait("the algorithm's loss"):
+            summands = objective.loss(columns[0], **inputs, **{"entropy": columns[1]} if objective.entropy else {})
+        if not isinstance(summands, Mapping) or summands.keys() != objective.terms.keys():
+            found = ", ".join(summands) if isinstance(summands, Mapping) else f"a {type(summands).__name__}"
+            raise CoachError(f"the loss must give a dict with the terms {', '.join(objective.terms)}, not {found}")
+        return summands
+
+
+class _RouterLoss:
+    """The auxiliary loss that keeps a mixture's experts equally busy, over a batch that is cut into micro-batches.
+
+    It is N * sum(f * p) over the N experts, with f the share of tokens that go to an expert and p its mean router
+    probability. Only once f is known for the whole batch is that a sum over tokens, which micro-batches can add up.
+    """
+
+    def __init__(self, model: PreparedModel, world: World, learning: bool) -> None:
+        self._has_routers, self._world = model.router_aux_loss_coef is not None, world
+        self._coefficient = model.router_aux_loss_coef if learning else 0
+        self._seen: list[Tensor] = []
+        self._whole: Tensor | None = None
+
+    @torch.no_grad()
+    def look_ahead(self, forwards: Sequence[Callable[..., Tensor]], micro_batches: Sequence[MicroBatch]) -> None:
+        """Find f in a first pass, if the first backward comes before the last forward."""
+        if self._coefficient and len(forwards) > 1:
+            self._whole = self._total([_route(*work)[1] for work in zip(forwards, micro_batches, strict=True)])
+
+    def forward(self, forward: Callable[..., Tensor], micro: MicroBatch) -> tuple[Tensor, Tensor | float]:
+        """The model's outputs, and this micro-batch's part of the weighted auxiliary loss."""
+        if not self._has_routers:
+            return forward(), 0.0
+        outputs, sums = _route(forward, micro)
+        self._seen.append(sums.detach())
+        if not self._coefficient:
+            return outputs, 0.0
+        whole = self._total(self._seen) if self._whole is None else self._whole
+        return outputs, self._coefficient * _balance(whole, sums[1])
+
+    def metrics(self) -> dict[str, float]:
+        """The auxiliary loss of the whole batch, if the model has one."""
+        if not self._seen:
+            return {}
+        whole = self._total(self._seen)
+        return {ROUTER_METRIC: float(_balance(whole, whole[1]))}
+
+    def _total(self, sums: list[Tensor]) -> Tensor:
+        return self._world.data.all_reduce(torch.stack(sums).double().sum(dim=0))
+
+
+def _route(forward: Callable[..., Tensor], micro: MicroBatch) -> tuple[Tensor, Tensor]:
+    outputs = forward(routing=(routing := Routing()))
+    return outputs, routing.sums * bool(micro.groups)
+
+
+def _balance(whole: Tensor, probabilities: Tensor) -> Tensor:
+    """The part that the summed `probabilities` have in the loss of a batch whose `Routing.sums` are `whole`."""
+    decisions = whole[1].sum()  # each layer's probabilities for a token add up to 1
+    weights = len(probabilities) * whole[0] / decisions**2
+    return (weights.to(probabilities.dtype) * probabilities).sum()

@@ -1,0 +1,192 @@
+"""The source of an online algorithm: a step samples responses to a batch of prompts, and deals out mini-batches."""
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, Any
+
+from coach.algorithms import Experience, GroupConfig, OnlineAlgorithm, OnlineConfig, Rollout, Sample, by_prompt
+from coach.data import Prompt, Rows
+from coach.data.report import Report
+from coach.data.rows import digest as row_digest
+from coach.environments.base import EnvironmentFactory, Task
+from coach.environments.tools import rewards_of
+from coach.errors import CoachError
+from coach.keys import permutation
+from coach.rewards.reward_set import check_rows
+from coach.rollouts import ExperienceMaker
+from coach.rollouts.responders import EpisodeResponder
+from coach.rollouts.statistics import RolloutWarnings, by_source, mean, sample_row, summarise, summarise_tokens
+from coach.sampling import Sampler
+from coach.trainers.identity import CODE, Identity, digest, of_code, of_model, without_places
+from coach.trainers.sources import Evaluation, Source
+
+if TYPE_CHECKING:
+    from coach.trainers.trainer import Trainer
+
+_UNSCORED_PROMPTS = 200
+"""If this many prompts at the start of a run all get no score, the reward is taken to be at fault."""
+
+
+class RolloutSource(Source):
+    """`reward` is any reward or a list of them. Or `env` builds an environment, whose tasks are the prompts."""
+
+    _config: OnlineConfig
+
+    def __init__(
+        self,
+        trainer: "Trainer[Any]",
+        sampler: Sampler | None = None,
+        reward: Any = None,
+        reward_weights: Sequence[float] = (),
+        env: EnvironmentFactory | None = None,
+        pad_token_id: int | None = None,
+    ) -> None:
+        super().__init__(trainer, sampler)
+        assert isinstance(trainer.algorithm, OnlineAlgorithm)
+        self._algorithm, self._pad_token_id = trainer.algorithm, pad_token_id or 0
+        self.maker = ExperienceMaker(trainer, self._sampler, reward, reward_weights, env)
+        self.limit, self._step_size = self.maker.limit, self._config.batch_size
+        reward_models = [reward.model for reward in self.maker.rewards if reward.model is not None]
+        trainer.models |= {f"reward {n}" if n else "reward": model for n, model in enumerate(reward_models)}
+        self._warnings = RolloutWarnings(self._algorithm.is_tie, isinstance(self._config, GroupConfig))
+        trainer.model.add_stop_ids(self._config.stop_token_ids)
+
+    def load(self, data: Any, eval_data: Any, extra_data: Mapping[str, Any]) -> None:
+        super().load(data, eval_data, extra_data)
+        config, world, self._unscored_steps = self._config, self._trainer.world, 0
+        config.check_use(env=self.maker.env is not None, evaluates=self.evaluates)
+        world.warn(*check_rows(self.maker.rewards, {"data": self.data["data"], "eval_data": self.eval_rows}, config))
+        for name in filter(config.is_set, self._algorithm.off_policy_settings):
+            if config.has_one_update(self._step_size):
+                world.warn(
+                    f"{name} has no effect, since a step is one update: lower mini_batch_size or raise ppo_epochs"
+                )
+
+    def batches(self) -> Iterator[Experience]:
+        trainer, self._samples = self._trainer, list[Sample]()
+        self.maker.seconds.clear()
+        rollouts = self._make_experience(self._step_size)
+        started = time.perf_counter()
+        self.metrics = self._describe(self._samples) | {"tokens": sum(rollout.sample.length for rollout in rollouts)}
+        self.metrics |= summarise_tokens(rollouts)
+        rollouts = self._algorithm.prepare(rollouts) if rollouts else []
+        self.metrics |= trainer.take_logged()
+        for epoch in range(self._config.ppo_epochs):
+            trainer.hooks.fire("on_learn_epoch_start", epoch)
+            for number, mini_batch in enumerate(self._mini_batches(rollouts, epoch)):
+                yield Experience.of(mini_batch, on_policy=not (epoch or number), pad_token_id=self._pad_token_id)
+            trainer.hooks.fire("on_learn_epoch_end", epoch)
+        seconds = {**self.maker.seconds, "learning": time.perf_counter() - started}
+        self.metrics |= {f"{phase}_seconds": spent for phase, spent in seconds.items()}
+
+    def evaluate(self) -> Evaluation | None:
+        if self.eval_rows is None:
+            return None
+        # The same keys each time, so that two evaluations differ by the weights alone.
+        samples = self._sample(self.maker.evaluator, self.eval_rows, "evaluation", 0)
+        rollouts = self.maker.rollouts_of([sample for sample in samples if sample.rows])
+        kls = {id(rollout.sample): rollout.kl for rollout in rollouts}
+        metrics = summarise(samples) | summarise_tokens(rollouts) | by_source(samples)
+        return Evaluation(metrics, metrics["reward"], [sample_row(sample, kls.get(id(sample))) for sample in samples])
+
+    def steps_for(self, draws: int) -> int:
+        return draws // self._step_size
+
+    def settings(self) -> dict[str, Any]:
+        names = getattr(self._config, "reward", [reward.name for reward in self.maker.rewards])
+        return {"reward": names, "reward_weights": self.maker.reward_weights, "batch_size": self._step_size}
+
+    def identity(self) -> Identity:
+        env, config, world = self.maker.env, self._config, self._trainer.world
+        rewards = self.maker.rewards if env is None else rewards_of(env)
+        if env is None:
+            entries = of_code("reward", list(rewards), world)
+        else:
+            entries = of_code("env", env, world, arguments=not getattr(config, "env_args", None))
+            if rewards:  # the environment `tools`, which puts the functions' docstrings into the prompt
+                entries[CODE + "env"] = digest([entries[CODE + "env"], getattr(env(), "tools", None)])
+            entries["the chat template"] = digest(getattr(self._trainer.export_tokenizer, "chat_template", None))
+            for number, reward in enumerate(rewards):  # those of other runs are among the trainer's models
+                entries |= {} if reward.model is None else of_model(f"tools' reward {number}", reward.model)
+        specs = getattr(config, "reward", None) or [reward.name for reward in rewards]
+        names = [spec if reward.model is None else "model" for spec, reward in zip(specs, rewards, strict=True)]
+        return entries | without_places({"reward": names})
+
+    def has_signal(self) -> bool:
+        """Ties teach nothing, unless the loss has another aim or the reference lies elsewhere."""
+        algorithm, actor = self._algorithm, self._trainer.model
+        return (
+            algorithm.learns_from_ties(self._samples)
+            or self._trainer.models.get("reference", actor).engine.fingerprint != actor.engine.fingerprint
+            or not all(map(algorithm.is_tie, by_prompt(self._samples)))
+        )
+
+    def close(self) -> None:
+        self.maker.close()
+
+    def _steps(self) -> int:
+        prompts = (self._config.epochs or 1) * len(self.streams["data"].rows)
+        return self._config.max_steps or math.ceil(prompts / self._step_size)
+
+    def _read(self, data: Any, eval_data: Any) -> tuple[Rows[Any], Rows[Any] | None]:
+        if not isinstance(responder := self.maker.responder, EpisodeResponder):
+            if data is None:
+                raise CoachError("`fit` needs prompts, since the trainer has no environment")
+            return super()._read(data, eval_data)
+        train = responder.runner.tasks("train") if data is None else data
+        held_out = responder.runner.tasks("validation") if eval_data is None else eval_data
+        if not train:
+            raise CoachError("the environment has no train tasks")
+        return _task_rows(train), _task_rows(held_out) if held_out else None
+
+    def _make_experience(self, count: int) -> list[Rollout]:
+        """The rollouts of the next `count` prompts. With `replace_equal_groups`, others take the place of ties."""
+        trainer, config, stream = self._trainer, self._config, self.streams["data"]
+        trainer.hooks.fire("on_make_experience_start")
+        replace_rounds = config.replace_rounds if isinstance(config, GroupConfig) and config.replace_equal_groups else 0
+        groups: list[list[Sample]] = []
+        for _ in range(1 + replace_rounds):
+            first_draw, prompts = stream.drawn, [stream.rows[number] for number in stream.take(count - len(groups))]
+            self._samples += (samples := self._sample(self.maker.responder, prompts, "train", first_draw))
+            groups += (group for group in by_prompt(samples) if not (replace_rounds and self._algorithm.is_tie(group)))
+            if len(groups) == count:
+                break
+        rollouts = self.maker.experience_of(list(chain.from_iterable(groups)))
+        trainer.hooks.fire("on_make_experience_end", Experience.of(rollouts, pad_token_id=self._pad_token_id))
+        trainer.check_for_signal()
+        return rollouts
+
+    def _mini_batches(self, rollouts: list[Rollout], epoch: int) -> Iterator[Iterator[Rollout]]:
+        """One pass in a keyed order. A prompt's samples stay together, so that they share it."""
+        groups = [list(group) for _, group in groupby(rollouts, key=lambda rollout: rollout.sample.draw)]
+        order = permutation(len(groups), self._seed, "mini-batches", self._trainer.step, epoch)
+        units, size = [groups[index] for index in order], self._config.mini_batch_size
+        if self._algorithm.whole_groups:
+            size = max(1, size // self._config.num_samples)
+        else:
+            units = [[rollout] for group in units for rollout in group]
+        return (chain.from_iterable(units[start : start + size]) for start in range(0, len(units), size))
+
+    def _describe(self, samples: list[Sample]) -> dict[str, float]:
+        """The metrics of all that a step sampled, learned from or not."""
+        trainer, stream, penalty = self._trainer, self.streams["data"], self._config.unfinished_penalty
+        self._unscored_steps += all(sample.score is None and not sample.failed for sample in samples)
+        enough = stream.drawn >= min(len(stream.rows), _UNSCORED_PROMPTS)
+        if self._unscored_steps > trainer.step and (enough or trainer.step + 1 == trainer.total_steps):
+            raise CoachError(f"no reward applies to any sample of the first {trainer.step + 1} steps: all got None")
+        if trainer.world.rank == 0:
+            self._warnings.check(trainer.step + 1, samples)
+        rewards = ({one.reward(penalty) for one in group if one.score is not None} for group in by_prompt(samples))
+        equal = {"equal_groups_share": mean(len(distinct) < 2 for distinct in rewards)}
+        return summarise(samples) | (equal if self._config.num_samples > 1 else {})
+
+
+def _task_rows(tasks: Sequence[Task]) -> Rows[Prompt]:
+    count = len(tasks)
+    report = Report(read=count, kept=count, conversations=count, layouts=Counter(tasks=count))
+    digests = [row_digest(json.dumps(task).encode()) for task in tasks]
+    return Rows.of([Prompt((), task) for task in tasks], digests, report)
