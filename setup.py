@@ -14,7 +14,7 @@ setup(
     packages=[*find_packages(include=["coach", "coach.*"]), "coach.examples"],
     package_dir={"coach.examples": "examples"},
     package_data={
-        "coach": ["py.typed"],
+        "coach": ["py.typed", "__init__.pyi"],
         "coach.runs.report": ["page.html", "page.css", "page.js"],
         "coach.examples": ["**/*"],
     },
@@ -43,6 +43,7 @@ setup(
         "bitsandbytes": ["bitsandbytes>=0.50"],
         "colossalai": ["colossalai==0.3.6"],
         "math": ["math-verify>=0.9", "sympy>=1.13"],
+        "peft": ["peft>=0.22"],
         "sentence-transformers": ["sentence-transformers>=5"],
         "textworld": ["textworld[pddl]>=1.6"],
         "wandb": ["wandb>=0.20"],

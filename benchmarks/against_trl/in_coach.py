@@ -8,7 +8,7 @@ from benchmarks.against_trl.floor import Rates, floor
 from benchmarks.against_trl.turns import Turn
 from benchmarks.against_trl.workloads import KL_COEF, LR, PPO_EPOCHS, WORKLOADS, Workload, even_share, rows_of
 from coach.callbacks import Callback
-from coach.data.order import drawn
+from coach.data.batching import drawn
 from coach.models import Actor, Critic, RewardModel, load_tokenizer
 from coach.strategies import OptimizerConfig, Strategy, StrategyConfig, make_optimizer, make_strategy
 from coach.trainers import DPOTrainer, GRPOTrainer, PPOTrainer, SFTTrainer

@@ -8,11 +8,10 @@ from typing import Any
 from coach.agents.config import IPRConfig
 from coach.agents.records import actions_in
 from coach.agents.tasks import Tasks
-from coach.data.cells import brief, fold
+from coach.data.cells import Dropped, brief, check_size, fold, naming
+from coach.data.groups import shared_length
 from coach.data.inputs import inputs_of
 from coach.data.messages import to_messages
-from coach.data.pairs import shared_length
-from coach.data.records import Dropped, check_size, naming
 from coach.environments.base import Message, Task
 from coach.errors import CoachError
 

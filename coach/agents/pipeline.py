@@ -23,7 +23,7 @@ from coach.callbacks import Callback
 from coach.callbacks.loading import load_callbacks
 from coach.callbacks.progress import say
 from coach.config.base import PRIVATE
-from coach.data.order import drawn
+from coach.data.batching import drawn
 from coach.environments import load_environment
 from coach.environments.base import EnvironmentFactory
 from coach.environments.records import Start

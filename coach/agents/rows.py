@@ -8,10 +8,8 @@ from typing import Any
 from coach.agents.records import Row, Trajectory, from_turns
 from coach.config.data import DataConfig
 from coach.data import Encoder, Group, Rows, load_groups
-from coach.data.records import Dropped
-from coach.data.report import Report
-from coach.data.rows import digest, to_json
-from coach.data.tokens import Tokens
+from coach.data.cells import Dropped
+from coach.data.rows import Report, digest, to_json
 from coach.data.truncation import Lengths
 
 
@@ -35,14 +33,14 @@ def expert_rows(experts: Sequence[Trajectory], tokenizer: Any, config: DataConfi
 
 def pair_rows(pairs: Sequence[Row], tokenizer: Any, config: DataConfig, limit: int | None) -> PairRows | None:
     """The pairs that teach something within the length limit, or None if none does."""
-    encoder, lengths, bos = Encoder(tokenizer, config), Lengths.of(config, limit), Tokens(tokenizer).bos
+    encoder, lengths = Encoder(tokenizer, config), Lengths.of(config, limit)
     report = Report(read=len(pairs), conversations=len(pairs), layouts=Counter(pairs=len(pairs)))
     groups, outcome = [], []
     for number, pair in enumerate(pairs, 1):
         sides = [from_turns(pair[name]) for name in ("chosen", "rejected")]
         try:
             group = encoder.group(from_turns(pair["prompt"]), sides, tools=pair.get("tools", ()))
-            groups.append(lengths.fit_group(group, bos, report, pair=True))
+            groups.append(lengths.fit_group(group, encoder.tokens.bos, report, pair=True))
         except Dropped as reason:
             report.drop(str(reason), f"pair {number}")
         else:

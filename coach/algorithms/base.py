@@ -10,6 +10,7 @@ from torch import Tensor
 
 from coach.config.training import OnlineConfig, TrainConfig
 from coach.data import Group
+from coach.errors import CoachError
 from coach.experience import Batch, Experience, Rollout, Sample
 
 if TYPE_CHECKING:
@@ -49,6 +50,10 @@ class Term:
 
     count: float
     coefficient: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.count > 0:
+            raise CoachError(f"a term's count must be above 0, not {self.count}: leave out a term with nothing to sum")
 
 
 @dataclass(frozen=True)

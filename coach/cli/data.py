@@ -9,7 +9,7 @@ import numpy as np
 from coach.cli.settings import DataCommand
 from coach.cli.terminal import note, show
 from coach.data import Continuation, Group, Prompt, Rows, load_groups, load_prompts, sources
-from coach.data.loading import natural_kind
+from coach.data.dataset import natural_kind
 from coach.data.rows import to_json
 from coach.errors import CoachError
 from coach.models import families, loading
@@ -85,7 +85,8 @@ def _examples(rows: Sequence[Group | Prompt], tokenizer: Any) -> Iterator[str]:
             yield f"\n--- Row {number} (other columns: {', '.join(row.columns) or 'none'})"
             yield _shortened(tokenizer.decode(row.ids))
             continue
-        yield f"\n--- Row {number} (trained tokens in [[ ]])"
+        label = f"{'desirable' if row.labels[0] else 'undesirable'}; " if len(row.labels) == 1 else ""
+        yield f"\n--- Row {number} ({label}trained tokens in [[ ]])"
         prefix = _shortened(tokenizer.decode(row.prefix))
         sides = ["\n--- and\n".join(_marked(one, tokenizer) for one in side) for side in row.completions]
         yield prefix + sides[0] if len(sides) == 1 else f"{prefix}\n--- chosen\n{sides[0]}\n--- rejected\n{sides[1]}"

@@ -193,6 +193,3 @@ def _as_messages(content: Content, role: str) -> list[Message]:
 
 def _has_output(message: Message) -> bool:
     return bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
-
-
-ExampleEncoder = Encoder  # RENAMED

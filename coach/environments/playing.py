@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from coach.config.rollouts import EpisodeConfig
-from coach.data.examples import ExampleEncoder
+from coach.data.encoder import Encoder
 from coach.environments.base import Step
 from coach.environments.pool import Call, EnvironmentPool, State
 from coach.environments.records import Ending, Episode, Start
@@ -42,7 +42,7 @@ class Playing:
         self,
         sampler: Sampler,
         pool: EnvironmentPool,
-        encoder: ExampleEncoder,
+        encoder: Encoder,
         config: EpisodeConfig,
         stop_ids: Collection[int],
         limit: int | None,

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from coach.config.rollouts import EpisodeConfig
 from coach.data import Encoder
-from coach.data.examples import ExampleEncoder
+from coach.data.encoder import Encoder
 from coach.environments.base import EnvironmentFactory, Task, tasks_of
 from coach.environments.playing import Playing
 from coach.environments.pool import EnvironmentPool
@@ -47,7 +47,7 @@ class EpisodeRunner:
         if config.max_prompt_length:
             raise CoachError("max_prompt_length does not apply to episodes, which are never cut: use max_length")
         self._config, self._world = config, world_and_seed(strategy)[0]
-        self._encoder = ExampleEncoder(tokenizer, config)
+        self._encoder = Encoder(tokenizer, config)
         self._sampler = sampler or ActorSampler(actor, tokenizer)
         self._stop_ids = actor.stop_ids | {*Encoder(tokenizer, config).stop_ids, *config.stop_token_ids}
         self._limit = min(filter(None, [config.max_length, actor.position_limit]), default=None)

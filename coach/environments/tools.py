@@ -16,9 +16,8 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 from coach.config.data import DataConfig
 from coach.config.rollouts import RewardConfig
 from coach.data import Prompt, Rows, load_prompts
-from coach.data.columns import snake_case
+from coach.data.columns import snake_case, template_kwargs_of
 from coach.data.messages import to_messages
-from coach.data.prompt_parts import template_kwargs_of
 from coach.environments.base import EnvironmentFactory, Message, Step, Task
 from coach.environments.records import Episode
 from coach.errors import CoachError

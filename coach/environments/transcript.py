@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from coach.data import Continuation, Group
-from coach.data.examples import ExampleEncoder, as_context
-from coach.data.records import Dropped
+from coach.data.cells import Dropped
+from coach.data.encoder import Encoder, as_context
 from coach.data.turns import Weighted
 from coach.environments.base import Message
 from coach.environments.pool import State
@@ -13,7 +13,7 @@ from coach.environments.pool import State
 class Transcript:
     """Call `context`, then `say` with what was drawn in it, then add the observations to `messages`, and so on."""
 
-    def __init__(self, encoder: ExampleEncoder, state: State) -> None:
+    def __init__(self, encoder: Encoder, state: State) -> None:
         self.messages, self._tools, self._replayed = state.messages, state.tools, state.turns
         self._turns, self._parser = encoder.turns_of(state.template_kwargs), encoder.parser_of(state.template_kwargs)
         self._syntax, self._template, self._tokens = self._turns.syntax, self._turns.template, encoder.tokens

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from coach.data.folders import refuse_pooled
-from coach.data.specs import Source
+from coach.data.inputs import Source, refuse_pooled
 from coach.errors import CoachError
 from coach.jobs.settings import TrainCommand
 from coach.runs.folder import RunFolder

@@ -4,9 +4,10 @@ import pkgutil
 from dataclasses import MISSING, dataclass, field, make_dataclass
 from functools import cache
 from inspect import isabstract, isclass
-from typing import Any
+from typing import Any, get_args
 
 from coach.algorithms import Algorithm, Frozen, OnlineAlgorithm, OnlineConfig, TrainConfig
+from coach.algorithms.base import RowKind
 from coach.config.base import Config, names_of, suggestion
 from coach.config.model import ModelConfig, check_quantized_strategy
 from coach.config.rollouts import EnvironmentConfig, RewardConfig, WaitConfig
@@ -93,6 +94,8 @@ def load_algorithm(spec: str | type[Algorithm[Any]]) -> type[Algorithm[Any]]:
         raise CoachError(
             f"{config.__name__} must be a subclass of {base.__name__}, under @dataclass(frozen=True, kw_only=True)"
         )
+    if found.rows not in (None, *get_args(RowKind)):
+        raise CoachError(f"{found.__name__}'s rows must be one of {', '.join(get_args(RowKind))}, not {found.rows!r}")
     if isinstance(next(iter(found.models.values()), Frozen()), Frozen):
         raise CoachError(f"the first of {found.__name__}'s models must be Trained: it is the one that pretrain names")
     return found

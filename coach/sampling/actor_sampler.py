@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from coach.config.rollouts import SamplingConfig
 from coach.data import Tokens
-from coach.data.pairs import shared_length
+from coach.data.groups import shared_length
 from coach.errors import CoachError
 from coach.models import Actor, fusions
 from coach.models.transfer import to_device

@@ -65,11 +65,13 @@ def after_error(step: int, saved: int | None, output: str | None, why_not: str) 
         yield from way_on(output, "To go on (after a change to code, data or settings, add --accept_changes)")
 
 
-def no_update(role: str, position: Position, precision: str) -> str:
+def no_update(role: str, position: Position, precision: str, online: bool) -> str:
     """The error of a run whose steps have left the model as it was."""
     problem = f"the run made no update to the {role} in {position.step} step{'s' * (position.step != 1)}"
     if position.updates.get("skipped"):
         return f"{problem}, since the gradients were not finite. {not_finite_advice(precision)}"
+    if not online:
+        return f"{problem}, since no step had a gradient: check that the loss depends on the model's outputs"
     return (
         f"{problem}, since no step had a gradient: the rewards were equal within every group, or all samples were left "
         "out. Check that the reward tells responses apart and that they are not all cut off, and give a new output"

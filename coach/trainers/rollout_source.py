@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from coach.algorithms import Experience, GroupConfig, OnlineAlgorithm, OnlineConfig, Rollout, Sample, by_prompt
 from coach.data import Prompt, Rows
-from coach.data.report import Report
+from coach.data.rows import Report
 from coach.data.rows import digest as row_digest
 from coach.environments.base import EnvironmentFactory, Task
 from coach.environments.tools import rewards_of

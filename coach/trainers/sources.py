@@ -19,8 +19,8 @@ from coach.config.base import names_of
 from coach.config.data import DataConfig
 from coach.config.rollouts import SamplingConfig
 from coach.data import Prompt, Rows, load_groups, load_prompts
-from coach.data.loading import natural_kind
-from coach.data.order import drawn
+from coach.data.batching import drawn
+from coach.data.dataset import natural_kind
 from coach.errors import CoachError
 from coach.experience import groups_of
 from coach.rollouts.responders import Responder
@@ -71,6 +71,8 @@ class Source(ABC):
 
     def __init__(self, trainer: "Trainer[Any]", sampler: Sampler | None = None) -> None:
         self._trainer, self._config, self._seed = trainer, trainer.config, trainer.strategy.seed
+        if sampler is not None and not (isinstance(sampler, Sampler) and isinstance(self._config, SamplingConfig)):
+            raise CoachError("sampler takes a `coach.sampling.Sampler`, and only for an algorithm that samples")
         self._sampler, self._sampler_version = sampler or ActorSampler(trainer.model, trainer.tokenizer), -1
         self.streams: dict[str, Stream[Any]] = {}
         self.eval_rows: Rows[Any] | None = None

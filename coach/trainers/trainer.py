@@ -439,7 +439,9 @@ class Trainer(Generic[C]):
         roles, updates, complete = list(self.optimizers), self.position.updates, self.step >= self.total_steps
         if any(map(updates.get, roles[:1] if complete else roles)) or not (complete or self.step > self._first_step):
             return None
-        return messages.no_update(roles[0], self.position, self.strategy.precision)
+        return messages.no_update(
+            roles[0], self.position, self.strategy.precision, isinstance(self.algorithm, OnlineAlgorithm)
+        )
 
     def _end(self, signal: int | None, export: bool) -> int | None:
         """Write a checkpoint, and the model too unless a signal leaves little time. Gives any signal that came."""

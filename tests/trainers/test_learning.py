@@ -36,7 +36,7 @@ def accuracies(kind, seed, lr, steps):
         trainer = PPOTrainer(strategy, actor, critic, "gsm8k", reference, optim, critic_optim, **settings)
     else:
         trainer = toy.TRAINER_OF[kind](strategy, actor, optim, reward="gsm8k", reference=reference, **settings)
-    with mock.patch("coach.data.loading.apart_from", lambda train, _: train):  # it is to learn these very rows
+    with mock.patch("coach.data.dataset.apart_from", lambda train, _: train):  # it is to learn these very rows
         trainer.fit(ROWS, eval_data=ROWS)
     return found
 

@@ -76,7 +76,7 @@ def built(kind, model=None, *, family="llama", lora_rank=0, lr=1e-3, log=None, *
 def trained(kind, data=PAIRS, eval_data=None, **options):
     trainer, log = built(kind, **options)
     # Tests compare an evaluation with the steps, so they may have it on the training rows, which no user can.
-    with mock.patch("coach.data.loading.apart_from", lambda train, _: train) if eval_data is data else nullcontext():
+    with mock.patch("coach.data.dataset.apart_from", lambda train, _: train) if eval_data is data else nullcontext():
         trainer.fit(data, eval_data)
     return trainer, log
 

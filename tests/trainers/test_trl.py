@@ -5,7 +5,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from coach.data.order import drawn
+from coach.data.batching import drawn
 from coach.models import Actor
 from coach.strategies import NaiveStrategy, OptimizerConfig, make_optimizer
 from coach.trainers import DPOTrainer, GRPOTrainer, SFTTrainer

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from coach.config.data import DataConfig
+from coach.data.cells import Record
 from coach.data.files import read_file
-from coach.data.records import Record
 from coach.environments.shop.catalogue import Catalogue, Goal, Product
 from coach.environments.shop.generator import NUM_GOALS, generate
 from coach.errors import CoachError

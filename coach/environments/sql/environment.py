@@ -13,8 +13,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from coach.config.data import DataConfig
+from coach.data.cells import Record
 from coach.data.files import read_file
-from coach.data.records import Record
 from coach.environments import react
 from coach.environments.base import Message, Step, Task, check_split, drawn_split
 from coach.environments.sql.sandbox import Limits, run

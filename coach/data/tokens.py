@@ -1,2 +1,0 @@
-# ruff: noqa
-from coach.data.templates import TextTokenizer as Tokens  # RENAMED

@@ -1,0 +1,52 @@
+"""The newer methods and a user's own through `coach.train`, under several strategies."""
+
+from functools import partial
+
+import coach
+from coach.plugins import load_plugin
+from tests import launch, toy
+from tests.tiny import tiny_model, tiny_tokenizer
+
+NCA = f"{launch.ROOT}/examples/custom_algorithm.py:NCA"
+PAIRS = [{"prompt": f"the film {n}" * n, "chosen": " was good" * (1 + n % 3), "rejected": " bad"} for n in range(1, 9)]
+UNPAIRED = [{"prompt": row["prompt"], "completion": row["chosen"], "label": n % 3 == 0} for n, row in enumerate(PAIRS)]
+METHODS = {
+    "kto": ("kto", {"data": UNPAIRED}),
+    "kto-pairs": ("kto", {"lora_rank": 2}),
+    "distill": ("distill", {"divergence": "jsd"}),
+    "distill-samples": ("distill", {"on_policy": True, "max_new_tokens": 5, "lora_rank": 2}),
+}
+CASES = [(method, strategy) for method in METHODS for strategy in ("ddp", "fsdp")]
+CASES += [("distill", name) for name in toy.COLOSSAL] + [("kto", "colossalai_zero2")]
+
+
+def train(algorithm, output, strategy="naive", **settings):
+    usual = {"pretrain": tiny_model("llama"), "tokenizer": tiny_tokenizer(), "data": PAIRS, "batch_size": 4, "lr": 1e-3}
+    usual |= {"precision": "bf16" if "gemini" in strategy else "fp32", "progress": False, "report": False}
+    return coach.train(algorithm, output=output, strategy=strategy, **usual | settings)
+
+
+def two_steps(folder, method, strategy, budget=12):
+    name, settings = METHODS[method]
+    # Another reference gives KTO a KL above 0.
+    frozen = {"teacher" if name == "distill" else "reference": tiny_model("llama", seed=2)}
+    with toy.recorded_gradients() as gradients:
+        run = train(
+            name, folder / f"{method}-{strategy}", strategy, max_steps=2, micro_batch_tokens=budget, **settings | frozen
+        )
+    return gradients, toy.logged(run.output)
+
+
+def resumed(folder):
+    whole = train(NCA, folder / "whole", "fsdp", max_steps=4)
+    train(load_plugin(NCA), folder / "broken", "fsdp", max_steps=4, callbacks=toy.StopAt(2))
+    stopped = len(toy.logged(folder / "broken"))
+    again = train(NCA, folder / "broken", "fsdp", max_steps=4)
+    return stopped, *((toy.logged(run.output), run.model.state_dict()) for run in (whole, again))
+
+
+def cases(folder):
+    if toy.strategy_named("ddp").world_size == 2:
+        yield ("resumed",), partial(resumed, folder)
+    else:
+        yield from ((case, partial(two_steps, folder, *case)) for case in CASES)
