@@ -1,4 +1,4 @@
-"""The calculated needs of large runs, as in docs/memory.md. Only configs are made, and no GPU is needed.
+"""The calculated needs of large runs, as in docs/results.md. Only configs are made, and no GPU is needed.
 
 python benchmarks/memory_large.py
 """

@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 
 from coach.config.rollouts import EpisodeConfig
 from coach.data import Encoder
-from coach.data.encoder import Encoder
 from coach.environments.base import EnvironmentFactory, Task, tasks_of
 from coach.environments.playing import Playing
 from coach.environments.pool import EnvironmentPool

@@ -1,5 +1,5 @@
 # IPR on the generated shop, with a Llama of 125,000 weights that starts from scratch. It needs no download.
-# docs/shop.md has its figures and controls. From the repository's root:
+# docs/results.md has its figures and controls. From the repository's root:
 #
 #   coach agent --config examples/recipes/agent_shop.yaml
 #

@@ -1,4 +1,4 @@
-# The first half of a recipe for a CPU: a tiny model learns the format of an answer. docs/rewards.md has the figures.
+# The first half of a recipe for a CPU: a tiny model learns the format of an answer. docs/results.md has the figures.
 #   python examples/knights_and_knaves.py puzzles --train 8000 --test 1000 --names Ada Ben Cora --no_reasoning --tiny_model
 #   coach sft --config examples/recipes/kk_cpu_sft.yaml
 pretrain: puzzles/tiny

@@ -1,4 +1,4 @@
-# PPO on a CPU: distilgpt2 learns to continue review openings positively. docs/ppo.md has the result.
+# PPO on a CPU: distilgpt2 learns to continue review openings positively. docs/results.md has the result.
 #
 #   coach ppo --config examples/recipes/ppo_cpu.yaml
 pretrain: distilbert/distilgpt2

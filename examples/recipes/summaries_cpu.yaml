@@ -3,7 +3,7 @@
 #   python examples/action_summaries.py actions
 #   coach sft --config examples/recipes/summaries_cpu.yaml
 #
-# docs/summaries.md has the command for the similarity score.
+# docs/results.md has the command for the similarity score.
 pretrain: distilbert/distilgpt2
 data: [actions/train/mind2web.json, actions/train/motif]
 eval_data: [actions/test/mind2web.json, actions/test/motif]

@@ -154,7 +154,7 @@ def test_no_tensor_has_all_of_a_batchs_logits(monkeypatch):
 def test_a_teacher_with_another_vocabulary_is_refused():
     tiny_tokenizer().train_new_from_iterator(["quite other words"], VOCAB).save_pretrained("other")
     for teacher in ("other", tiny_folder(Path("larger"), "llama", vocab_size=320), tiny_model("gpt2", vocab_size=280)):
-        with pytest.raises(CoachError, match="teacher .*has another vocabulary"):
+        with pytest.raises(CoachError, match=r"teacher .*has another vocabulary"):
             train("distill", teacher=teacher, dry_run=True)
 
 
