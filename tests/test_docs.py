@@ -1,19 +1,17 @@
+"""The manual's links lead somewhere, and its code runs. tests/manual.py says how."""
+
 import re
-import shlex
-from pathlib import Path
+import subprocess
+import sys
 
-import pytest
+from tests import manual
+from tests.manual import BLOCK, ROOT
 
-from coach.cli.flags import parse_settings
-from coach.cli.main import COMMANDS
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FENCED = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = manual.pages(ROOT)
 
 
 def prose(page):
-    return FENCED.sub("", page.read_text(encoding="utf-8"))
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
 
 
 def anchors(page):
@@ -29,7 +27,7 @@ def links(page):
 def test_every_link_leads_somewhere():
     broken = [
         (page.name, target.name, anchor)
-        for page in PAGES
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]
         for target, anchor in links(page)
         if not target.exists() or (anchor and anchor not in anchors(target))
     ]
@@ -40,23 +38,25 @@ def test_the_readme_leads_to_every_page():
     assert {page.resolve() for page in PAGES[1:]} - {target for target, _ in links(PAGES[0])} == set()
 
 
-def commands():
-    for page in PAGES:
-        for language, block in FENCED.findall(page.read_text(encoding="utf-8")):
-            # A line goes on after a backslash, and within quotes.
-            found = re.findall(r"(?:^|\$ |-m )coach (\w+) ((?:'[^']*'|\\\n|[^\n'])*)", block, re.MULTILINE)
-            for name, flags in found if language in ("sh", "console") else ():
-                yield pytest.param(
-                    name, shlex.split(flags.replace("\\\n", ""), comments=True), id=f"{page.stem}-{name}"
-                )
+def test_the_manuals_code_runs():
+    # In a process of its own, since commands set up process groups, warnings and signal handlers.
+    result = subprocess.run([sys.executable, "-m", "tests.manual"], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "flags"), list(commands()))
-def test_the_manuals_commands_have_valid_settings(name, flags, tmp_path, monkeypatch):
-    blocks = FENCED.findall((ROOT / "docs/callbacks.md").read_text(encoding="utf-8"))
-    (tmp_path / "stop.yaml").write_text(dict(blocks)["yaml"], encoding="utf-8")
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+def test_failures_and_skipped_commands_are_reported(tmp_path, monkeypatch, capsys):
+    blocks = [
+        "```python\nanswer = 42\n```",
+        "```python\nassert answer == 41\n```",
+        "```sh\ncoach sft --pretrain none \\\n    --data 'no such.jsonl'  # it's missing\nmake demo\n```",
+        "<!-- not run: too large -->\n```sh\ntorchrun --nproc_per_node 8 -m coach sft --pretrain a --data b\n"
+        "coach sft --pretrain a --data b --no_such_flag 1\n```",
+    ]
+    page = tmp_path / "page.md"
+    page.write_text("\n\n".join(blocks))
     monkeypatch.chdir(tmp_path)
-    settings = COMMANDS[name].settings
-    assert isinstance(parse_settings(settings, flags, prog=name, description=""), settings)
+    assert manual.run_page(page, tmp_path) == 3
+    outcomes = re.findall(r"^(\w+) .* page.md:(\d+)", capsys.readouterr().out, re.MULTILINE)
+    assert [" ".join(outcome) for outcome in outcomes] == [
+        *("ok 2", "FAILED 6", "FAILED 10", "skipped 12", "skipped 17", "FAILED 18")
+    ]
