@@ -56,7 +56,7 @@ LIMITS = {
     "rounds": 1,
 }
 # Runs that sample cost far more. They get these limits also for settings that they leave open.
-ONLINE_LIMITS = {"max_new_tokens": 8, "max_steps": 1, "batch_size": 4, "max_rows": 16}
+ONLINE_LIMITS = {"max_new_tokens": 8, "max_steps": 1, "batch_size": 4}
 EPISODE_LIMITS = {"max_turns": 2}
 AGENT_LIMITS = {"max_new_tokens": 8, "max_rows": 4, "eval_tasks": 2, "explore_trajectories": 2}
 SCRIPT_LIMITS = {"--steps": 1, "--num_episodes": 1, "--train": 40, "--test": 8}
@@ -137,7 +137,7 @@ def cuts(settings):
     if "rounds" in settings:
         limits |= AGENT_LIMITS
     elif "ppo_epochs" in settings:
-        limits |= ONLINE_LIMITS | (EPISODE_LIMITS if settings.get("env") else {})
+        limits |= ONLINE_LIMITS | (EPISODE_LIMITS if settings["env"] else {})
     return {name: limit for name, limit in limits.items() if (settings.get(name) or math.inf) > limit}
 
 

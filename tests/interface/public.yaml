@@ -23,6 +23,30 @@ python:
     - IPRPipeline.evaluate(number, split)
     - IPRPipeline.report()
     - IPRPipeline.run()
+  coach.algorithms:
+    - Algorithm.{rows,models,needs_reference,extra_data,lr}
+    - Algorithm.objectives(batch)
+    - Algorithm.score(role, groups, per="token")
+    - Algorithm.log(**metrics)
+    - Algorithm.draw(name, count, /)
+    - Algorithm.state_dict()
+    - Algorithm.load_state_dict(state)
+    - Algorithm.finish()
+    - OnlineAlgorithm.{needs_old_log_probs,whole_groups}
+    - OnlineAlgorithm.advantages(experience, samples)
+    - OnlineAlgorithm.prepare(rollouts)
+    - OnlineAlgorithm.reward(sample)
+    - Objective(groups, loss, terms, inputs=..., *, per="token", role=..., temperature=1, entropy=False,
+      from_logits=None, frozen=None)
+    - Term(count, coefficient=1)
+    - Trained(kind=..., /)
+    - Frozen()
+    - "{Train,Online,Group,Sampling}Config"
+    - TrainConfig.{check_positive,check_at_least,check_within,refuse}
+    - "{Batch,CoachError,Experience,Group,Rollout}"
+    - Experience.per_token
+    - Rollout.with_advantage
+    - by_prompt(samples, /)
   coach.callbacks:
     - EarlyStopping(metric=None, patience=3, min_delta=0, mode=None)
     - PerformanceEvaluator(*, ignore_episodes=0)
@@ -94,6 +118,14 @@ python:
     - write_knights_and_knaves(folder, people=(3,), *, train=None, test=100, seed=0, names=(), worked=True)
   coach.runs:
     - write_report(runs, output=None)
+  coach.sampling:
+    - Sampler.update_weights(actor, version)
+    - Sampler.sampling(config, multi_turn)
+    - Sampler.submit(request)
+    - Sampler.collect()
+    - Sampler.release(id, /)
+    - Request
+    - Response(id, ids, log_probs, finished, version)
   coach.strategies:
     - "{Naive,DDP,FSDP}Strategy(*, offload=False)"
     - ColossalAIStrategy(stage=3, placement_policy="cuda", *, initial_scale=None, offload=False)
@@ -121,12 +153,9 @@ python:
       gae_lambda=0.95, whiten_advantages=True, ptx_coef=1, critic_only_steps=0, critic_lr_schedule=None)
     - GRPOConfig(*, advantage="grpo", policy_loss="clipped", kl_coef=0.001, loss_average="token")
     - TRPAConfig(*, beta=0.1, anisotropy=2.5, tr_kl_coef=0.001, levels="auto")
-    - "{SFT,RewardModel}Trainer(strategy, model, optim, *, tokenizer, config=None, callbacks=(), **settings)"
-    - DPOTrainer(strategy, model, optim, *, tokenizer, config=None, callbacks=(), reference=None, **settings)
-    - "{GRPO,TRPA}Trainer(strategy, model, optim, *, tokenizer, config=None, callbacks=(), reward=None, env=None,
-      reference=None, **settings)"
+    - "{SFT,RewardModel,DPO,GRPO,TRPA}Trainer(strategy, model, optim, *, tokenizer, config=None, callbacks=(), **settings)"
     - PPOTrainer(strategy, actor, critic, reward_model, initial_model, actor_optim, critic_optim, *, tokenizer=None,
-      config=None, callbacks=(), experience_batch_size=None, pad_token_id=None, env=None, **settings)
+      **settings)
     - "{SFT,RewardModel,DPO,GRPO,TRPA}Trainer.fit(data, eval_data=None, resume_from=None)"
     - PPOTrainer.fit(prompts=None, num_episodes=None, max_timesteps=None, update_timesteps=None, *, eval_data=None,
       ptx_data=None, resume_from=None)
@@ -138,6 +167,14 @@ python:
     - evaluate_similarity(actor, data, embedder, *, tokenizer, strategy=None, **settings)
     - export_model(source, output)
 
+# What a trainer's `**settings` take beside the fields of its config, each with a value to try it with.
+trainer_keywords:
+  DPOTrainer: {reference: null}
+  GRPOTrainer TRPATrainer: {reward: gsm8k, reward_weights: [1], env: null, reference: null}
+  PPOTrainer:
+    {config: null, callbacks: [], reward_weights: [1], env: null, max_epochs: 2, train_batch_size: 8,
+     experience_batch_size: 8, eos_token_id: 0, pad_token_id: 0}
+
 # Attributes of the objects that coach hands to a user's code.
 attributes:
   run: [output, metrics, model, tokenizer]
@@ -145,7 +182,10 @@ attributes:
     request_checkpoint, check_checkpoint_folder, keep_step]
   callback.pipeline: [config, strategy, round, request_stop]
   strategy: [rank, device]
-  experience: [sequences, attention_mask, action_mask, action_log_probs, values, advantages, reward]
+  experience: [sequences, attention_mask, action_mask, action_log_probs, values, advantages, reward,
+    rollouts, groups, tokens]
+  rollout: [sample, log_probs, reference_log_probs, advantages, values, returns]
+  sample: [score, text, finished, draw]
   episode: [ending, reward, messages, rows]
   rows: [report, fingerprint]
   rule: [levels]
@@ -235,7 +275,7 @@ choices:
   pairs: [all, outcome]
   winner: [either, expert]
   split: [train, validation, test]
-  kind: [auto, supervised, pairs, prompts]
+  kind: [auto, supervised, pairs, unpaired, prompts]
 
 # The default of --lr. Under LoRA it is ten times as high.
 learning_rates: {sft: 2.0e-5, rm: 2.0e-5, dpo: 5.0e-6, kto: 5.0e-6, ppo: 2.0e-5, grpo: 1.0e-5, trpa: 1.0e-5, distill: 2.0e-5}

@@ -16,8 +16,9 @@ from coach.callbacks import Callback, PerformanceEvaluator
 from coach.cli.main import main
 from coach.data import DataConfig, load_groups
 from coach.environments import EpisodeConfig, EpisodeRunner, Start, evaluate_episodes
-from coach.models import Actor, RewardModel
+from coach.models import Actor, Critic, RewardModel
 from coach.rewards import load_reward
+from coach.strategies import HybridAdam, NaiveStrategy
 from tests.agents import lock
 from tests.tiny import tiny_folder, tiny_model
 
@@ -94,6 +95,15 @@ def test_names_and_signatures(module):
         if bracket and not takes_the_same_calls(listed.removesuffix(")"), function):
             broken.append(f"{entry} is now {inspect.signature(function)}")
     assert broken == []
+
+
+@pytest.mark.parametrize(("name", "groups"), by_name("trainer_keywords").items(), ids=by_name("trainer_keywords"))
+def test_trainer_keywords(name, groups, tokenizer, gpt2_folder):
+    strategy, models = NaiveStrategy(), (Actor(tiny_model("gpt2")), Critic.from_pretrained(gpt2_folder))
+    (actor, optim), (critic, critic_optim) = strategy.prepare(*((m, HybridAdam(m.parameters())) for m in models))
+    arguments = (actor, critic, "gsm8k", None, optim, critic_optim) if name == "PPOTrainer" else (actor, optim)
+    for keywords in groups:
+        getattr(trainers, name)(strategy, *arguments, tokenizer=tokenizer, **keywords)
 
 
 @pytest.mark.parametrize(("command", "groups"), by_name("flags").items(), ids=by_name("flags"))
@@ -206,6 +216,8 @@ def test_attributes(runs, tokenizer):
         (episode,) = runner.run([Start(0, key=0)])
     rows, _ = load_groups(TEXTS, None, tokenizer, DataConfig(), seed=0, pairs=False)
     objects = runs[1] | {"episode": episode, "rows": rows, "rule": load_reward("gsm8k")}
+    objects["rollout"] = objects["experience"].rollouts[0]
+    objects["sample"] = objects["rollout"].sample
     listed = [(owner, name) for owner, names in PUBLIC["attributes"].items() for name in names]
     assert [(owner, name) for owner, name in listed if not hasattr(objects[owner], name)] == []
 
