@@ -31,7 +31,7 @@ from coach.runs.folder import RunFolder
 from coach.sampling import Sampler
 from coach.strategies import Strategy
 from coach.trainers.migration import with_stored_defaults
-from coach.trainers.sources import read_extra_rows, read_rows
+from coach.trainers.sources import check_sampler, read_extra_rows, read_rows
 from coach.trainers.trainer import Trainer
 
 
@@ -55,6 +55,7 @@ class Job:
         if not self._algorithm.needs_reference and "reference" in algorithm.models:
             cause = "a kl_coef of 0" if getattr(settings, "kl_coef", None) == 0 else "these settings"
             settings.refuse(f"with {cause}, with which none is loaded", "reference")
+        check_sampler(self._objects.sampler, settings)
         self.strategy = start_ranks(settings)
         self._callbacks = [*load_callbacks(settings), *self._objects.callbacks]
         if settings.output:

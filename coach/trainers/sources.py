@@ -71,8 +71,7 @@ class Source(ABC):
 
     def __init__(self, trainer: "Trainer[Any]", sampler: Sampler | None = None) -> None:
         self._trainer, self._config, self._seed = trainer, trainer.config, trainer.strategy.seed
-        if sampler is not None and not (isinstance(sampler, Sampler) and isinstance(self._config, SamplingConfig)):
-            raise CoachError("sampler takes a `coach.sampling.Sampler`, and only for an algorithm that samples")
+        check_sampler(sampler, self._config)
         self._sampler, self._sampler_version = sampler or ActorSampler(trainer.model, trainer.tokenizer), -1
         self.streams: dict[str, Stream[Any]] = {}
         self.eval_rows: Rows[Any] | None = None
@@ -282,6 +281,12 @@ class _Cache:
         """The batches that the caller must score before it reads the scores of `rows`."""
         needed = np.unique(self._batch_of[rows]).tolist()
         return [self._unscored.pop(number) for number in needed if number in self._unscored]
+
+
+def check_sampler(sampler: object, config: DataConfig) -> None:
+    """Refuse what is no sampler, and one that would go unused."""
+    if sampler is not None and not (isinstance(sampler, Sampler) and isinstance(config, SamplingConfig)):
+        raise CoachError("sampler takes a `coach.sampling.Sampler`, and only for an algorithm that samples")
 
 
 def read_rows(

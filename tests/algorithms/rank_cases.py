@@ -28,8 +28,8 @@ def train(algorithm, output, strategy="naive", **settings):
 
 def two_steps(folder, method, strategy, budget=12):
     name, settings = METHODS[method]
-    # Another reference gives KTO a KL above 0.
-    frozen = {"teacher" if name == "distill" else "reference": tiny_model("llama", seed=2)}
+    # A reference that is sure of other tokens gives KTO a KL above 0.
+    frozen = {"teacher" if name == "distill" else "reference": tiny_model("llama", seed=2, initializer_range=0.25)}
     with toy.recorded_gradients() as gradients:
         run = train(
             name, folder / f"{method}-{strategy}", strategy, max_steps=2, micro_batch_tokens=budget, **settings | frozen

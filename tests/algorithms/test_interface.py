@@ -187,9 +187,13 @@ def algorithm_with(objective=None, config=TrainConfig, **attributes):
         (algorithm_with({"loss": lambda x: {"a": x.detach()}}), "no update"),
         (algorithm_with({"inputs": {"old": torch.zeros(3)}}), r"the input old has 3 values, for \d+ tokens"),
         (algorithm_with({"role": "critic"}), "what trains is actor"),
-        (algorithm_with({"terms": {"a": Term(0)}}), "count"),
     ],
 )
 def test_an_algorithms_mistakes_are_named(algorithm, message, tmp_path):
     with pytest.raises(CoachError, match=message):
         train(algorithm, tmp_path, max_steps=1)
+
+
+def test_a_term_with_nothing_to_divide_by_is_refused():
+    with pytest.raises(CoachError, match="count must be above 0"):
+        Term(0)

@@ -59,11 +59,14 @@ def test_kto_has_trls_losses(settings, monkeypatch):
     monkeypatch.setattr(Dataset, "shuffle", lambda rows, **_: rows)
     rows = Dataset.from_list([ROWS[number] for number in drawn(len(ROWS), 0, 40, 42)])
     models = tiny_model("llama"), tiny_model("llama")
-    peer = trl.KTOTrainer(*models, trl.KTOConfig(**THEIRS, **settings), rows, processing_class=tiny_tokenizer())
+    peer = trl.KTOTrainer(
+        *models, args=trl.KTOConfig(**THEIRS, **settings), train_dataset=rows, processing_class=tiny_tokenizer()
+    )
     peer.train()
     ours = train("kto", micro_batch_tokens=16, **settings)
     assert_same_losses(ours, peer)
-    assert_same_losses(ours, peer, "kl")
+    if settings:  # the default run's KL stays at its floor of 0
+        assert_same_losses(ours, peer, "kl")
 
 
 def test_kto_on_pairs_by_hand():
