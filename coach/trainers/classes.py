@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 from torch.optim import Optimizer
+from transformers import PreTrainedTokenizerBase
 
 from coach.algorithms import Algorithm, Rollout
 from coach.algorithms.base import C
@@ -18,7 +19,9 @@ from coach.algorithms.reward import RewardModelConfig, RewardModeling
 from coach.algorithms.sft import SFT, SFTConfig
 from coach.algorithms.trpa import TRPA, TRPAConfig
 from coach.callbacks import Callback
+from coach.environments.base import EnvironmentFactory
 from coach.errors import CoachError
+from coach.sampling import Sampler
 from coach.strategies import Strategy
 from coach.strategies.signals import Interrupted
 from coach.trainers.rollout_source import RolloutSource
@@ -27,11 +30,22 @@ from coach.trainers.trainer import Trainer
 
 
 class AlgorithmTrainer(Trainer[C]):
-    """The loop with one algorithm. The further keywords are fields of its config, or those that a subclass names."""
+    """The loop with one algorithm. The further keywords are fields of its config."""
 
     _algorithm_class: ClassVar[type[Algorithm[Any]]]
-    _options: ClassVar[tuple[str, ...]] = ()
-    """The keywords that go to the source."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def _algorithm(self, config: C | None, settings: Mapping[str, Any]) -> Algorithm[C]:
+        config_class = self._algorithm_class.config_class()
+        self._check_class(given := config_class() if config is None else config, config_class)
+        return self._algorithm_class(given.with_keywords(settings))
+
+
+class OfflineTrainer(AlgorithmTrainer[C]):
+    """One model that learns from rows."""
 
     def __init__(
         self,
@@ -39,59 +53,71 @@ class AlgorithmTrainer(Trainer[C]):
         model: nn.Module,
         optim: Optimizer,
         *,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase | None,
         config: C | None = None,
         callbacks: Sequence[Callback] = (),
+        reference: nn.Module | None = None,
         **settings: Any,
     ) -> None:
-        role, *other_roles = self._algorithm_class.models
-        models = {role: model} | {other: settings.pop(other, None) for other in other_roles}
-        optimizers = {role: optim} | {other: settings.pop(f"{other}_optim", None) for other in other_roles}
-        options = {name: settings.pop(name) for name in self._options if name in settings}
-        config_class = self._algorithm_class.config_class()
-        self._check_class(given := config_class() if config is None else config, config_class)
-        algorithm = self._algorithm_class(given.with_keywords(settings))
-        super().__init__(algorithm, strategy, models, optimizers, tokenizer=tokenizer, callbacks=callbacks, **options)
-
-    @property
-    def name(self) -> str:
-        return type(self).__name__
+        role, algorithm = next(iter(self._algorithm_class.models)), self._algorithm(config, settings)
+        models = {role: model, "reference": reference}
+        super().__init__(algorithm, strategy, models, {role: optim}, tokenizer=tokenizer, callbacks=callbacks)
 
 
-_ONLINE_OPTIONS = ("reward", "reward_weights", "env", "sampler")
-
-
-class SFTTrainer(AlgorithmTrainer[SFTConfig]):
+class SFTTrainer(OfflineTrainer[SFTConfig]):
     """Trains an `Actor` on the weighted tokens of each row."""
 
     _algorithm_class = SFT
 
 
-class RewardModelTrainer(AlgorithmTrainer[RewardModelConfig]):
+class RewardModelTrainer(OfflineTrainer[RewardModelConfig]):
     """Trains a `RewardModel` to score the chosen side higher."""
 
     _algorithm_class = RewardModeling
 
 
-class DPOTrainer(AlgorithmTrainer[DPOConfig]):
-    """Trains an `Actor` on pairs. Without `reference=`, that is the actor as `fit` finds it."""
+class DPOTrainer(OfflineTrainer[DPOConfig]):
+    """Trains an `Actor` on pairs. `reference=None` is the actor as `fit` finds it."""
 
     _algorithm_class = DPO
 
 
-class GRPOTrainer(AlgorithmTrainer[GRPOConfig]):
-    """Trains an `Actor` against `reward=`, with any `reward_weights=`, or in `env=`. It also takes `sampler=`.
+class GroupTrainer(AlgorithmTrainer[C]):
+    """`reward` is any reward or a list of them. In its place `env` builds an environment to play episodes in."""
 
-    Without `reference=`, that is the actor as `fit` finds it. `advantage` and `policy_loss` may be functions.
-    """
+    def __init__(
+        self,
+        strategy: Strategy,
+        model: nn.Module,
+        optim: Optimizer,
+        *,
+        tokenizer: PreTrainedTokenizerBase | None,
+        config: C | None = None,
+        callbacks: Sequence[Callback] = (),
+        reward: Any = None,
+        reference: nn.Module | None = None,
+        reward_weights: Sequence[float] = (),
+        env: EnvironmentFactory | None = None,
+        sampler: Sampler | None = None,
+        **settings: Any,
+    ) -> None:
+        algorithm, models = self._algorithm(config, settings), {"actor": model, "reference": reference}
+        options = {"reward": reward, "reward_weights": reward_weights, "env": env, "sampler": sampler}
+        super().__init__(
+            algorithm, strategy, models, {"actor": optim}, tokenizer=tokenizer, callbacks=callbacks, **options
+        )
 
-    _algorithm_class, _options = GRPO, _ONLINE_OPTIONS
+
+class GRPOTrainer(GroupTrainer[GRPOConfig]):
+    """Trains an `Actor` against `reward`, or in `env`. Here `advantage` and `policy_loss` may also be functions."""
+
+    _algorithm_class = GRPO
 
 
-class TRPATrainer(AlgorithmTrainer[TRPAConfig]):
-    """Takes the keywords of `GRPOTrainer`."""
+class TRPATrainer(GroupTrainer[TRPAConfig]):
+    """Trains an `Actor` against `reward`, or in `env`."""
 
-    _algorithm_class, _options = TRPA, _ONLINE_OPTIONS
+    _algorithm_class = TRPA
 
 
 _COLOSSALCHAT_NAMES = {"max_epochs": "ppo_epochs", "train_batch_size": "mini_batch_size"}
@@ -156,12 +182,11 @@ class _Timesteps(RolloutSource):
 class PPOTrainer(AlgorithmTrainer[PPOConfig]):
     """`reward_model` is any reward or a list of them. `initial_model=None` is the actor as `fit` finds it.
 
-    The further keywords are `reward_weights`, `sampler`, fields of `PPOConfig`, or ColossalChat's `max_epochs`,
-    `train_batch_size`, `eos_token_id` and `pad_token_id`. All batch sizes are over all ranks. With `env=`,
-    `reward_model` is None and prompts are tasks.
+    The further keywords are fields of `PPOConfig`, or ColossalChat's `max_epochs`, `train_batch_size` and
+    `eos_token_id`. All batch sizes are over all ranks. With `env`, `reward_model` is None and prompts are tasks.
     """
 
-    _algorithm_class, _source_class, _options = PPO, _Timesteps, (*_ONLINE_OPTIONS, "pad_token_id")
+    _algorithm_class, _source_class = PPO, _Timesteps
     source: _Timesteps
 
     def __init__(
@@ -175,11 +200,28 @@ class PPOTrainer(AlgorithmTrainer[PPOConfig]):
         critic_optim: Optimizer,
         *,
         tokenizer: Any = None,
+        config: PPOConfig | None = None,
+        callbacks: Sequence[Callback] = (),
+        reward_weights: Sequence[float] = (),
         experience_batch_size: int | None = None,
+        pad_token_id: int | None = None,
+        env: EnvironmentFactory | None = None,
+        sampler: Sampler | None = None,
         **settings: Any,
     ) -> None:
-        models = {"critic": critic, "critic_optim": critic_optim, "reward": reward_model, "reference": initial_model}
-        super().__init__(strategy, actor, actor_optim, tokenizer=tokenizer, **models, **_renamed(settings))
+        super().__init__(
+            self._algorithm(config, _renamed(settings)),
+            strategy,
+            {"actor": actor, "critic": critic, "reference": initial_model},
+            {"actor": actor_optim, "critic": critic_optim},
+            tokenizer=tokenizer,
+            callbacks=callbacks,
+            reward=reward_model,
+            reward_weights=reward_weights,
+            env=env,
+            sampler=sampler,
+            pad_token_id=pad_token_id,
+        )
         if experience_batch_size is not None and (self.config.is_set("batch_size") or experience_batch_size < 1):
             raise CoachError("give batch_size or an experience_batch_size of at least 1, not both")
         self.actor, self.critic, self._experience_batch_size = actor, critic, experience_batch_size

@@ -105,6 +105,8 @@ class Trainer(Generic[C]):
 
     def _take_models(self, models: Mapping[str, Any], optimizers: Mapping[str, Optimizer]) -> None:
         roles = self.algorithm.models
+        if unused := [role for role, model in models.items() if role not in roles and model is not None]:
+            raise CoachError(f"{self.name} has no use for a {unused[0]}: leave it out")
         trained = {role: spec for role, spec in roles.items() if isinstance(spec, Trained)}
         for role, spec in trained.items():
             self._check_class(models[role], MODEL_CLASSES[spec.kind])
