@@ -30,6 +30,7 @@ setup(
         "jsonargparse>=4.40",
         "loralib>=0.1.2",
         "numpy>=1.26",
+        "pandas>=2",
         "plotly>=6",
         "pyarrow>=21",
         "pyyaml>=6",

@@ -1,6 +1,6 @@
 """What an algorithm learns from: a batch of rows, or of sampled and scored responses."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -68,7 +68,7 @@ class Sample:
     """The steps that the weights which drew it had taken."""
     score: float | None = None
     """The weighted sum of `scores`, or None if no reward applies or one failed."""
-    scores: dict[str, float | None] = field(default_factory=dict)
+    scores: Mapping[str, float | None] = field(default_factory=dict)
     """By reward."""
     level: int | None = None
     """TRPA's level, 1 being best, if a rule gives one."""

@@ -123,8 +123,8 @@ class Algorithm(ABC, Generic[C]):
     def config_class(cls) -> type[TrainConfig]:
         """The class of its settings, from the brackets after its base class."""
         bases = (base for kind in cls.__mro__ for base in vars(kind).get("__orig_bases__", ()))
-        named = next(argument for base in bases for argument in get_args(base))
-        return named.__bound__ if isinstance(named, TypeVar) else named
+        named: Any = next(argument for base in bases for argument in get_args(base))
+        return getattr(named, "__bound__", named)  # a type variable stands for its bound
 
     @classmethod
     def trainer_name(cls) -> str:

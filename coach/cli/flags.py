@@ -59,7 +59,7 @@ def parse_settings(settings: type[C], argv: Sequence[str], *, prog: str, descrip
     values = typed_settings(settings, given)
     if found.print_config:
         _print(values)
-    if missing := [_shown_as(known[name]) for name in reversed(values) if values[name] is MISSING]:
+    if missing := [_shown_as(known[name]) for name in sorted(values, reverse=True) if values[name] is MISSING]:
         raise CoachError(f"{prog} needs {' and '.join(missing)}: see `{prog} --help`")
     return settings(**values)
 

@@ -94,7 +94,9 @@ def train(algorithm: str | type[Algorithm[Any]], /, **keywords: Any) -> Run:
         advice = suggestion(name, [*known, "tokenizer", "callbacks", "sampler"])
         raise CoachError(f"unknown setting {name!r}{advice or ': the keywords are the flags of the command'}")
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = loading.load_tokenizer(tokenizer, trust_remote_code=bool(keywords.get("trust_remote_code")))
+        tokenizer = loading.load_tokenizer(
+            os.fspath(tokenizer), trust_remote_code=bool(keywords.get("trust_remote_code"))
+        )
     callbacks = [callbacks] if isinstance(callbacks, Callback) else list(callbacks or ())
     # A script's own command would start a new run if it names no output.
     resuming = nullcontext() if keywords.get("output") else running(None)
@@ -115,7 +117,7 @@ def _settings_and_objects(
 ) -> tuple[TrainCommand, dict[str, Any]]:
     """The settings, checked as flags are, and the objects that have only a placeholder in them."""
     fields, data_settings = settings_class.__dataclass_fields__, ("data", "eval_data", *algorithm.extra_data)
-    flags, verbatim, objects = {}, {}, {}
+    flags, verbatim, objects = dict[str, Any](), dict[str, Any](), dict[str, Any]()
     for name, value in keywords.items():
         if value is None and type(None) not in get_args(fields[name].type) and name in (*data_settings, "reward"):
             continue

@@ -187,7 +187,7 @@ def _settings_of(model: PreTrainedModel) -> list[dict[str, Any]]:
 def _digest(weights: Mapping[str, Tensor], settings: Any) -> str:
     """It covers every byte, at the speed of a checksum."""
     sums = {
-        name: zlib.crc32(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        name: zlib.crc32(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         for name, weight in weights.items()
     }
     return hashlib.sha256(json.dumps([sums, settings], default=str).encode()).hexdigest()[:16]

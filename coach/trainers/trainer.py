@@ -75,6 +75,7 @@ class Trainer(Generic[C]):
     """
 
     _source_class: type[Source] | None = None
+    _snapshot: _Snapshot | None
 
     def __init__(
         self,
@@ -391,7 +392,7 @@ class Trainer(Generic[C]):
         self._schedule, self._stop_requested, self.logged = start.schedule, False, {}
         self.position = deepcopy(start.position) or Position(draws=self.position.draws)  # a second `fit` draws new rows
         source.load_state_dict(self.position.draws)
-        self._snapshot: _Snapshot | None = None
+        self._snapshot = None
         self._mid_step, self._is_ending, self._first_step = False, False, self.step
         self._eval_fingerprint = None if source.eval_rows is None else source.eval_rows.fingerprint
         if self.position.first.get("eval_data") != self._eval_fingerprint:

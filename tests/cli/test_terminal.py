@@ -145,7 +145,7 @@ def test_a_terminal_gets_one_bar_which_ends_before_an_error(sft, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := io.StringIO())
     terminal.isatty = lambda: True
     with (
-        mock.patch.object(toy.trainers.SFTTrainer, "_finish", side_effect=errors.CoachError("no")),
+        mock.patch("coach.algorithms.sft.SFT.finish", side_effect=errors.CoachError("no")),
         pytest.raises(SystemExit),
     ):
         sft()

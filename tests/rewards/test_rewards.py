@@ -9,8 +9,7 @@ from transformers import AutoModelForSequenceClassification
 from coach import CoachError
 from coach.models import Actor, RewardModel
 from coach.rewards import Reward, load_reward
-from coach.rewards.models import label_index
-from coach.rewards.reward_set import critic_source
+from coach.rewards.models import critic_source, label_index
 from coach.strategies import NaiveStrategy
 from tests import toy
 from tests.tiny import tiny_config, tiny_folder, tiny_model, tiny_tokenizer

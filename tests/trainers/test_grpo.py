@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from coach import CoachError
-from coach.callbacks import Callback, PerformanceEvaluator
+from coach.callbacks import PerformanceEvaluator
 from coach.data import Group
 from coach.models import Actor
 from coach.strategies import NaiveStrategy
@@ -230,20 +230,19 @@ def test_mistakes_are_named(settings, message):
 
 
 @pytest.mark.parametrize("entropy_coef", [0, 0.1])
-def test_a_steps_only_update_scores_the_old_policy_too(entropy_coef):
+def test_a_steps_only_update_scores_the_old_policy_too(entropy_coef, monkeypatch):
     runs = []
-    for watched in (True, False):
+    for extra_pass in (True, False):
         recorder, passes, batches = toy.Recorder(), [], []
-        if not watched:
-            recorder.on_make_experience_end = Callback().on_make_experience_end
+        monkeypatch.setattr(GRPOConfig, "has_one_update", lambda *_, extra_pass=extra_pass: not extra_pass)
         recorder.on_learn_batch_end = lambda _, batch, batches=batches: batches.append(batch.action_log_probs)
         settings = {"max_steps": 2, "batch_size": 2, "mini_batch_size": 64, "ppo_epochs": 1, "micro_batch_tokens": 30}
         strategy, callbacks = toy.strategy_named("naive"), [recorder, PerformanceEvaluator()]
         trainer, fit = toy.toy_run("grpo", strategy, callbacks=callbacks, entropy_coef=entropy_coef, **settings)
-        trainer.actor.register_forward_hook(lambda *_, passes=passes: passes.append(torch.is_grad_enabled()))
+        trainer.models["actor"].register_forward_hook(lambda *_, passes=passes: passes.append(torch.is_grad_enabled()))
         with toy.recorded_gradients() as found:
             fit()
-        assert all(passes) != watched
+        assert all(passes) != extra_pass
         runs.append((recorder.steps, found, batches))
     (steps, found, batches), (expected_steps, expected, expected_batches) = runs
     assert steps == [pytest.approx(step, abs=1e-5) for step in expected_steps]
