@@ -22,7 +22,7 @@ REFERENCE = re.compile(r"(?<!\$)\$\{([A-Za-z_]\w*)\}")
 """`${NAME}` in an argument stands for that environment variable, and `$${NAME}` for the text `${NAME}`."""
 
 SHORTEST_SECRET = 6
-"""A shorter text is left in messages, where it would be found inside other words."""
+"""Shorter texts are not redacted, since they would match inside other words."""
 
 _labels: dict[str, str] = {}
 """What `redacted` writes for each value that a user's code was given in this process."""
@@ -36,11 +36,11 @@ def is_plugin(spec: str) -> bool:
 def load_plugin(spec: str) -> Any:
     """The function or class that `file.py:name` names."""
     module, name = plugin_module(spec)
-    if not callable(found := getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+    if not callable(plugin := getattr(module, name, None)):
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         file = spec.rpartition(":")[0]
-        raise CoachError(f"{file} has no function or class {name!r}; it has {', '.join(own) or 'none'}")
-    return found
+        raise CoachError(f"{file} has no function or class {name!r}; it has {', '.join(defined) or 'none'}")
+    return plugin
 
 
 def load_function(
@@ -102,7 +102,9 @@ def labels_of(args: Mapping[str, Any], setting: str) -> dict[str, str]:
     labels: dict[str, str] = {}
     for name, value in args.items():
         texts = list(_texts(value))
-        for text in texts + [os.environ.get(variable, "") for one in texts for variable in REFERENCE.findall(one)]:
+        for text in texts + [
+            os.environ.get(variable, "") for reference in texts for variable in REFERENCE.findall(reference)
+        ]:
             passwords = re.findall(r"://[^/:@]*:([^/]+)@", text)
             words = re.split(r"[\s/:@?&=,;]" if "://" in text else r"[\s=,;]", text)
             tokens = [word for word in words if len(word) > 7 and not word.isalpha()]
@@ -120,10 +122,10 @@ def redacted(content: T, labels: Mapping[str, str] | None = None) -> T:
 
     def replaced(part: Any) -> Any:
         if isinstance(part, dict):
-            return {name: replaced(one) for name, one in part.items()}
+            return {name: replaced(item) for name, item in part.items()}
         if isinstance(part, list | tuple):
-            return [replaced(one) for one in part]
-        return pattern.sub(lambda found: known[found[0]], part) if isinstance(part, str) else part
+            return [replaced(item) for item in part]
+        return pattern.sub(lambda match: known[match[0]], part) if isinstance(part, str) else part
 
     return replaced(content)
 
@@ -137,12 +139,12 @@ def users_code(failure: str) -> Iterator[None]:
         error.args = (redacted(str(error)),)
         raise
     except Exception as error:
-        raise CoachError(f"{failure}: {cause_of(error, own_frames=2)}") from error
+        raise CoachError(f"{failure}: {cause_of(error, skip_frames=2)}") from error
 
 
-def cause_of(error: BaseException, own_frames: int = 1) -> str:
-    """An error from a user's code, with the end of its traceback. The first `own_frames` are coach's, and left out."""
-    frames = traceback.format_tb(error.__traceback__)[own_frames:]
+def cause_of(error: BaseException, skip_frames: int = 1) -> str:
+    """An error from a user's code, with the end of its traceback. The first `skip_frames` are coach's, and left out."""
+    frames = traceback.format_tb(error.__traceback__)[skip_frames:]
     shown = "".join(frame for frame in frames[-4:] if "<frozen" not in frame and __file__ not in frame)
     return f"{type(error).__name__}: {redacted(str(error))}\n{shown}".rstrip()
 
@@ -163,14 +165,14 @@ def _resolved(value: Any, where: str) -> Any:
     if isinstance(value, str):
         return "${".join(REFERENCE.sub(variable, part) for part in value.split("$${"))
     if isinstance(value, dict):
-        return {name: _resolved(one, f"{where}.{name}") for name, one in value.items()}
-    return type(value)(_resolved(one, where) for one in value) if type(value) in (list, tuple) else value
+        return {name: _resolved(item, f"{where}.{name}") for name, item in value.items()}
+    return type(value)(_resolved(item, where) for item in value) if type(value) in (list, tuple) else value
 
 
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list | tuple):
-        for one in value.values() if isinstance(value, dict) else value:
-            yield from _texts(one)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
     elif isinstance(value, str | int | os.PathLike):
         yield str(value)
 

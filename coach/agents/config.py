@@ -10,7 +10,7 @@ from coach.config.strategy import DryRunConfig, OptimizerConfig, StrategyConfig,
 from coach.config.training import MAX_BATCH_SIZE, MAX_EPOCHS, CallbackConfig, Schedule
 from coach.errors import CoachError
 
-_SFT_LR, _MOST_ROUNDS = 2e-5, 1000
+_SFT_LR, _MAX_ROUNDS = 2e-5, 1000
 _SFT = ("sft_batch_size", "sft_lr_schedule", "sft_warmup_ratio", "sft_eval_epochs")
 _STEP_PAIRS = ("step_threshold", "length_rule", "num_samples", "do_sample", "temperature", "top_k", "top_p")
 
@@ -108,13 +108,13 @@ class IPRConfig(DPOConfig, EpisodeConfig, ModelConfig, OptimizerConfig):
         self.check_within(0, 1, "sft_warmup_ratio")
         self.check_within(1, MAX_BATCH_SIZE, "sft_batch_size")
         self.check_within(0, MAX_EPOCHS, "sft_epochs")
-        self.check_within(0, _MOST_ROUNDS, "rounds")
+        self.check_within(0, _MAX_ROUNDS, "rounds")
         self.check_positive("sft_eval_epochs")
         self.refuse("in an agent pipeline", "eval_steps", "columns", "prompt_file", "max_prompt_length")
         self.refuse("in an agent pipeline, whose stages read each other's models", "export_dtype", "adapter_only")
         if not self.sft_epochs:
-            idle = _SFT if self.sft_lr == _SFT_LR else ("sft_lr", *_SFT)  # older runs' configs state that rate
-            self.refuse("with sft_epochs 0", *idle)
+            unused = _SFT if self.sft_lr == _SFT_LR else ("sft_lr", *_SFT)  # older runs' configs state that rate
+            self.refuse("with sft_epochs 0", *unused)
         if self.pairs == "outcome":
             self.refuse("with outcome pairs alone", *_STEP_PAIRS)
         if self.winner == "expert":
@@ -134,7 +134,7 @@ class IPRConfig(DPOConfig, EpisodeConfig, ModelConfig, OptimizerConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class AgentCommand(IPRConfig, EnvironmentConfig, StrategyConfig, CallbackConfig, DryRunConfig):
-    """The expert."""
+    """Expert trajectories."""
 
     data: list[str] = field(default_factory=list)
     """Files or folders of expert trajectories, in IPR's format. By default the environment's own expert plays its

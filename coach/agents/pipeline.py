@@ -1,42 +1,45 @@
 """IPR from end to end: SFT, evaluate, and then rounds of explore, score, pair, train and evaluate."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
-from coach.agents import playing, results
+from transformers import PreTrainedTokenizerBase
+
+from coach.agents import exploration, results
 from coach.agents.config import AgentCommand, IPRConfig
-from coach.agents.folder import StageFolder
-from coach.agents.hooks import RoundHooks
+from coach.agents.exploration import CHUNK, TrajectoryCollector
 from coach.agents.inputs import Inputs
-from coach.agents.learning import Learner
-from coach.agents.loader import Loader
-from coach.agents.pairs import make_pairs, sides_to_score
-from coach.agents.player import CHUNK, Player
-from coach.agents.records import Row, State, Trajectory, from_turns, state_of
+from coach.agents.stage_folder import StageFolder
+from coach.agents.stage_training import ModelLoader, StageTrainer
+from coach.agents.trajectories import Row, State, Trajectory, from_turns, make_pairs, sides_to_score, state_of
 from coach.algorithms.dpo import DPO
-from coach.callbacks import Callback
-from coach.callbacks.loading import load_callbacks
-from coach.callbacks.progress import say
+from coach.callbacks.base import Callback, CallbackHandler
+from coach.callbacks.logs import say
+from coach.callbacks.optional import load_callbacks
 from coach.config.base import PRIVATE
 from coach.data.batching import drawn
+from coach.data.inputs import Data
 from coach.environments import load_environment
 from coach.environments.base import EnvironmentFactory
-from coach.environments.records import Start
+from coach.environments.episode import Start
 from coach.errors import CoachError
 from coach.jobs.dry_run import check_memory, start_ranks
 from coach.jobs.job import data_of
 from coach.models import adapter, load_tokenizer, loading, origin
+from coach.runs import files
 from coach.runs.exports import Card
 from coach.runs.report.page import REPORT, write_own_report
 from coach.runs.settings import shown
 from coach.strategies import Strategy, signals
-from coach.trainers.identity import CONFIG, digest, of_code
-from coach.trainers.messages import way_on
+from coach.strategies.prepared import PreparedModel
+from coach.trainers.identity import CONFIG, code_identity, digest
+from coach.trainers.messages import resume_hint
 from coach.trainers.migration import with_stored_defaults
 from coach.watchdog import set_kill_note
 
@@ -55,8 +58,8 @@ class IPRPipeline:
         make_env: EnvironmentFactory,
         config: IPRConfig,
         *,
-        data: Any = None,
-        tokenizer: Any = None,
+        data: Data | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self.strategy, self._world = strategy, strategy.world
@@ -68,9 +71,9 @@ class IPRPipeline:
         self.config = config
         self._folder = StageFolder(self._world, self._say)
         self._hooks = RoundHooks(callbacks, strategy)
-        self._loader = Loader(strategy, config)
-        self._learner = Learner(strategy, self._loader, tokenizer, replace(config, report=False), callbacks)
-        self._player = Player(strategy, self._inputs.make_played_env, tokenizer, config, self._say)
+        self._loader = ModelLoader(strategy, config)
+        self._trainer = StageTrainer(strategy, self._loader, tokenizer, replace(config, report=False), callbacks)
+        self._collector = TrajectoryCollector(strategy, self._inputs.make_agent_env, tokenizer, config, self._say)
 
     def __enter__(self) -> Self:
         strategy = self.strategy
@@ -83,39 +86,40 @@ class IPRPipeline:
         return self
 
     def _contents(self) -> Row:
-        """What the settings only name."""
-        contents: Row = {name: digest(one) for name, one in (self._inputs.contents | self._learner.contents()).items()}
+        """Fingerprints of what the settings only name: the data, the tasks, the model and the environment's code."""
+        contents: Row = {
+            name: digest(content) for name, content in (self._inputs.contents | self._trainer.contents()).items()
+        }
         contents[CONFIG + "pretrain"] = origin.result_settings(loading.load_config(self.config.pretrain))
-        return contents | of_code("env", self._inputs.make_env, self._world, not hasattr(self.config, "env_args"))
+        return contents | code_identity("env", self._inputs.make_env, self._world, not hasattr(self.config, "env_args"))
 
     def __exit__(self, *_: object) -> None:
         self._folder.close()
         self._loader.free()
 
     def run(self) -> Row:
-        """All that is still to do. Gives the content of results.json."""
-        for line in way_on(self.config.output):
+        """Run all stages that are not finished. Returns the content of results.json."""
+        for line in resume_hint(self.config.output):
             set_kill_note(line)
         try:
-            with signals.deferred(), self._world.rescuing(self._say_way_on):
-                found = self._run()
+            with signals.deferred(), self._world.rescuing(self._say_resume_hint):
+                summary = self._run()
                 self._world.each(signals.check)
         except signals.Interrupted as interruption:
             raise signals.ending(interruption.args[0]) from None
-        if not any(one["steps"] for one in found["rounds"]) and len(found["rounds"]) > 1:
+        if not any(row["steps"] for row in summary["rounds"]) and len(summary["rounds"]) > 1:
             raise CoachError(
                 "the run made no update: it has no SFT, and no round had a pair to learn from. Lower traj_threshold "
                 "and step_threshold, or give tasks in which the agent and the expert differ"
             )
         path = self._folder.path
-        if len(found["rounds"]) > self.config.rounds:
-            self._say(f"The run is finished. {results.best_line(found)}. The model is in {path / 'model'}")
-        else:
-            self._say(f"The run is stopped. {results.best_line(found)}. The model is in {path / 'model'}")
-            self._say_way_on()
+        state = "finished" if len(summary["rounds"]) > self.config.rounds else "stopped"
+        self._say(f"The run is {state}. {results.best_line(summary)}. The model is in {path / 'model'}")
+        if state == "stopped":
+            self._say_resume_hint()
         if self._reported:
             self._say(f"The report is in {path / REPORT}")
-        return found
+        return summary
 
     def _run(self) -> Row:
         with self._hooks.running(self.config):
@@ -131,13 +135,15 @@ class IPRPipeline:
                     self.evaluate(number, "test")
                     self._say(results.round_line(self.report()["rounds"][number]))
                 self._hooks.end_round(number, partial(self._round, number))
-            found = self.report()
+            summary = self.report()
             self._reported = self.config.report and self._world.once(lambda: write_own_report(self._folder.path))
-        return found
+        return summary
 
     def experts(self) -> list[Row]:
         """The expert trajectories as they play in the environment, with their outcomes."""
-        return self._folder.stage("experts.json", lambda: [one.row() for one in self._inputs.play_experts(self._world)])
+        return self._folder.stage(
+            "experts.json", lambda: [expert.row() for expert in self._inputs.play_experts(self._world)]
+        )
 
     def train(self, number: int) -> Row:
         """Round 0 is SFT. A later round learns from its pairs, and with none it keeps the last round's model."""
@@ -145,19 +151,19 @@ class IPRPipeline:
         def work() -> Row:
             output = self._folder.path / f"round-{number}/training"
             if number == 0:
-                trained = self._learner.sft(self._experts, output, self._validation_reward)
+                trained = self._trainer.sft(self._experts, output, self._validation_reward)
             else:
-                trained = self._learner.round(self.pairs(number), self._run_of(number - 1), self._run_of(0), output)
-            self._learner.release()
+                trained = self._trainer.round(self.pairs(number), self._run_of(number - 1), self._run_of(0), output)
+            self._trainer.release()
             self._hooks.save()
             if number and not trained["trained_pairs"]:
                 self._say(f"Round {number} has no pair to learn from, and keeps the last round's model")
                 return trained | {"model_round": self.train(number - 1)["model_round"]}
             return trained | {"model_round": number}
 
-        found = self._stage(number, "trained", work, first=0)
+        row = self._stage(number, "trained", work, first=0)
         self._folder.remove_checkpoints(f"round-{number}/training")  # they only serve to resume it
-        return found
+        return row
 
     def evaluate(self, number: int, split: str) -> list[Row]:
         """The round's greedy episodes on the `validation` or the `test` tasks."""
@@ -167,21 +173,21 @@ class IPRPipeline:
         def work() -> list[Row]:
             if (source := self.train(number)["model_round"]) != number:
                 return self.evaluate(source, split)
-            played = playing.evaluate(self._play(number, greedy=True), getattr(self._inputs.tasks, split))
+            played = exploration.evaluate(self._play(number, greedy=True), getattr(self._inputs.tasks, split))
             self._folder.write_text(f"round-{number}/{split}.txt", lambda: results.readable(played))
-            return [one.row() for one in played]
+            return [episode.row() for episode in played]
 
         return self._stage(number, split, work, first=0)
 
     def explore(self, number: int) -> list[Row]:
-        """The last round's agent, greedy, goes on from each state of the expert trajectories."""
+        """The last round's agent, greedy, continues from each state of the expert trajectories."""
 
         def work() -> list[Row]:
             picked = self._picked(number)
             if number > 1 and not self.train(number - 1)["trained_pairs"] and picked == self._picked(number - 1):
                 return self.explore(number - 1)  # the same model would play the same
             steps = 1 if self.config.pairs == "outcome" else None
-            return playing.explore(self._play(number - 1, greedy=True), self._experts, picked, steps)
+            return exploration.explore(self._play(number - 1, greedy=True), self._experts, picked, steps)
 
         return self._stage(number, "explored", work)
 
@@ -189,9 +195,9 @@ class IPRPipeline:
         """The step rewards that may decide one of the round's pairs, and that no earlier round has worked out."""
 
         def work() -> list[Row]:
-            sides = sides_to_score(playing.branches_of(self.explore(number), self._experts), self.config)
-            play, known = self._play(0, greedy=False), self._known(number - 1)
-            return playing.score_steps(play, sides, known, self.config.num_samples, self.strategy.seed)
+            sides = sides_to_score(exploration.branches_of(self.explore(number), self._experts), self.config)
+            play, known = self._play(0, greedy=False), self._known_step_rewards(number - 1)
+            return exploration.score_steps(play, sides, known, self.config.num_samples, self.strategy.seed)
 
         return self._stage(number, "step_rewards", work)
 
@@ -199,8 +205,8 @@ class IPRPipeline:
         """The round's outcome pairs and step pairs."""
 
         def work() -> list[Row]:
-            branches = playing.branches_of(self.explore(number), self._experts)
-            return make_pairs(branches, self._known(number), self.config)
+            branches = exploration.branches_of(self.explore(number), self._experts)
+            return make_pairs(branches, self._known_step_rewards(number), self.config)
 
         return self._stage(number, "pairs", work)
 
@@ -209,12 +215,12 @@ class IPRPipeline:
         finished = 1
         while self._folder.has(f"round-{finished}/test.json"):
             finished += 1
-        tasks, rewards = self._inputs.tasks, [one.reward for one in self._experts]
+        tasks, rewards = self._inputs.tasks, [expert.reward for expert in self._experts]
         about: Row = {"validation_tasks": len(tasks.validation), "test_tasks": len(tasks.test)}
         about |= {"expert_trajectories": len(rewards), "expert_reward": fmean(rewards)}
-        found = results.summary([self._round(number) for number in range(finished)], **about)
-        self._folder.publish(found, self._run_of(found["best_round"]), self._card)
-        return found
+        summary = results.summary([self._round(number) for number in range(finished)], **about)
+        self._folder.publish(summary, self._run_of(summary["best_round"]), self._card)
+        return summary
 
     def _opening(self) -> str:
         config, strategy, world, tasks = self.config, self.strategy, self._world, self._inputs.tasks
@@ -223,7 +229,7 @@ class IPRPipeline:
             f"actor: {shown('pretrain', config.pretrain).replace(PRIVATE, 'a local model')}\n"
             f"tasks: {len(tasks.validation):,} for validation, {len(tasks.test):,} for the test\n"
             f"{stages} under {strategy.name}, in {strategy.precision}, on {world.size} x {world.device.type}, "
-            f"into {config.output}\n{''.join(way_on(config.output, 'If it ends early, to go on'))}"
+            f"into {config.output}\n{''.join(resume_hint(config.output, 'If it ends early, to go on'))}"
         )
 
     def _round(self, number: int) -> Row:
@@ -245,12 +251,12 @@ class IPRPipeline:
         return [Trajectory.from_row(row) for row in self.experts()]
 
     def _picked(self, number: int) -> list[int]:
-        """The expert trajectories that the round explores. Each has its turn before any has a second."""
+        """The expert trajectories that the round explores. All are explored once before any is repeated."""
         size = len(self._experts)
         count = min(size, self.config.explore_trajectories or size)
         return sorted(set(drawn(size, (number - 1) * count, count, self.strategy.seed, "explore")))
 
-    def _known(self, number: int) -> dict[State, float]:
+    def _known_step_rewards(self, number: int) -> dict[State, float]:
         """The step rewards of the rounds up to `number`. The SFT model gave them all, so none is ever out of date."""
         rows = (row for earlier in range(1, number + 1) for row in self.step_rewards(earlier))
         return {
@@ -263,10 +269,10 @@ class IPRPipeline:
         """The folder of the training that gave the round's model."""
         return self._folder.path / f"round-{self.train(number)['model_round']}/training"
 
-    def _play(self, number: int, *, greedy: bool) -> playing.Play:
-        """Many episodes are played in chunks, each of which is stored, so that a kill loses one at most."""
+    def _play(self, number: int, *, greedy: bool) -> exploration.Play:
+        """Play with the round's model. Each chunk of episodes is stored, so that a killed run loses one at most."""
         run = self._run_of(number)
-        play = partial(self._player.play, partial(self._loader.to_play, run), greedy=greedy)
+        play = partial(self._collector.play, partial(self._loader.for_sampling, run), greedy=greedy)
 
         def in_chunks(starts: Sequence[Start]) -> list[Trajectory]:
             if len(starts) <= CHUNK:
@@ -274,20 +280,22 @@ class IPRPipeline:
             played: list[Trajectory] = []
             for chunk in (starts[first : first + CHUNK] for first in range(0, len(starts), CHUNK)):
                 key = digest([run.parent.name, greedy, [asdict(start) for start in chunk]])
-                rows = self._folder.part(key, lambda: [one.row() for one in play(chunk)])  # noqa: B023
+                rows = self._folder.part(key, lambda: [episode.row() for episode in play(chunk)])  # noqa: B023
                 played += map(Trajectory.from_row, rows)
                 self._say(f"{len(played):,} of {len(starts):,} episodes")
             return played
 
         return in_chunks
 
-    def _validation_reward(self, model: Any) -> float:
-        play = partial(self._player.play, lambda: model, greedy=True)
-        return fmean(one.reward for one in playing.evaluate(play, self._inputs.tasks.validation) if one.scored)
+    def _validation_reward(self, model: PreparedModel) -> float:
+        play = partial(self._collector.play, lambda: model, greedy=True)
+        return fmean(
+            episode.reward for episode in exploration.evaluate(play, self._inputs.tasks.validation) if episode.scored
+        )
 
-    def _say_way_on(self, error: BaseException | None = None) -> None:
+    def _say_resume_hint(self, error: BaseException | None = None) -> None:
         with suppress(OSError):  # the terminal may be gone
-            say(*way_on(self.config.output) if self._world.rank == 0 else ())
+            say(*resume_hint(self.config.output) if self._world.rank == 0 else ())
 
     def _say(self, message: str) -> None:
         if self._world.rank == 0 and self.config.progress:
@@ -300,3 +308,81 @@ def pipeline_for(settings: AgentCommand) -> tuple[IPRPipeline, list[str]]:
     make_env = load_environment(str(settings.env), **settings.env_args)
     pipeline = IPRPipeline(strategy, make_env, settings, data=data_of(settings, "data", {}), callbacks=callbacks)
     return pipeline, check_memory(DPO(settings), settings, strategy.world, {})
+
+
+_CALLBACK_STATES = "callbacks.json"
+
+
+class RoundHooks:
+    """Calls the callbacks' hooks, and is their `PipelineView`. Every rank calls every method.
+
+    A training's checkpoints are deleted when it is finished, so the callbacks' states are also kept in the pipeline's folder.
+    """
+
+    config: IPRConfig
+
+    def __init__(self, callbacks: Sequence[Callback], strategy: Strategy) -> None:
+        self.strategy, self.round = strategy, 0
+        self._hooks, self._world, self._has_callbacks = (
+            CallbackHandler(callbacks, strategy.world),
+            strategy.world,
+            bool(callbacks),
+        )
+        self._path: Path | None = None
+        self._stop_requested = False
+
+    def request_stop(self) -> None:
+        """Start no further round."""
+        self._stop_requested = True
+
+    def stopped(self) -> bool:
+        """Whether any rank has requested a stop."""
+        return any(self._world.all_gather(self._stop_requested))
+
+    @contextmanager
+    def running(self, config: IPRConfig) -> Iterator[None]:
+        """Wrap all rounds: restore the callbacks' states, and call the start and end hooks."""
+        self.config, self._stop_requested = config, False
+        self._path = Path(str(config.output), _CALLBACK_STATES) if self._has_callbacks else None
+        self._hooks.attach(pipeline=self)
+        try:
+            saved = self._world.once(self._read)
+            self.round = saved["round"]
+            self._world.each(lambda: self._hooks.load_state_dict(saved["states"]))
+            self._fire("on_pipeline_start")
+            yield
+            self._fire("on_pipeline_end")
+        finally:
+            self._hooks.attach(pipeline=None)
+            self._path = None
+
+    def end_round(self, number: int, results: Callable[[], dict[str, Any]]) -> None:
+        """Tell the callbacks of a finished round, unless an earlier start has."""
+        if self._path and number >= self.round:
+            self._hooks.fire("on_round_end", results())
+            self._world.each(self._hooks.check)
+            self.round = number + 1
+            self.save()
+
+    def save(self) -> None:
+        """Write the callbacks' states."""
+
+        def write() -> None:
+            if self._path:
+                text = json.dumps({"round": self.round, "states": self._hooks.state_dict()})
+                files.write_text(self._path, text, private=True)
+
+        self._world.once(write)
+
+    def _fire(self, hook: str) -> None:
+        self._hooks.fire(hook)
+        self._world.each(self._hooks.check)
+        self.save()
+
+    def _read(self) -> dict[str, Any]:
+        if not (self._path and self._path.exists()):
+            return {"round": 0, "states": {}}
+        try:
+            return json.loads(self._path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise CoachError(f"cannot read {self._path} ({error}): delete it to start the callbacks anew") from error

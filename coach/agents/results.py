@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from coach.agents.records import Row, Trajectory
+from coach.agents.trajectories import Row, Trajectory
 from coach.environments.evaluation import standard_error
 from coach.errors import CoachError
 
@@ -14,23 +14,25 @@ _HEADLINE = ("test_reward", "test_standard_error", "test_gain", "test_gain_stand
 
 
 def measures(split: str, played: Sequence[Trajectory]) -> dict[str, Any]:
-    """What one evaluation found."""
-    rewards = [one.reward for one in played if one.scored]
-    found = {
+    """The metrics of one evaluation."""
+    rewards = [episode.reward for episode in played if episode.scored]
+    metrics = {
         "reward": fmean(rewards),
         "standard_error": standard_error(rewards),
-        "turns": fmean(len(one.places) for one in played),
-        "invalid_actions": sum(one.invalid for one in played),
+        "turns": fmean(len(episode.action_indices) for episode in played),
+        "invalid_actions": sum(episode.invalid for episode in played),
         "left_out": len(played) - len(rewards),
-        "endings": _counts([one.ending for one in played]),
+        "endings": _counts([episode.ending for episode in played]),
     }
-    return {f"{split}_{name}": value for name, value in found.items()}
+    return {f"{split}_{name}": value for name, value in metrics.items()}
 
 
 def gain(played: Sequence[Trajectory], baseline: Sequence[Trajectory]) -> dict[str, Any]:
-    """The gain in reward over `baseline`. It is taken task by task, so its error leaves out how much tasks vary."""
+    """The gain in reward over `baseline`. It is paired by task, so its error excludes the variance between tasks."""
     gains = [
-        one.reward - other.reward for one, other in zip(played, baseline, strict=True) if one.scored and other.scored
+        episode.reward - other.reward
+        for episode, other in zip(played, baseline, strict=True)
+        if episode.scored and other.scored
     ]
     if not gains:
         raise CoachError(
@@ -53,20 +55,21 @@ def counts(explored: Sequence[Row], scored: Sequence[Row], pairs: Sequence[Row])
 
 
 def summary(rounds: list[Row], **about: Any) -> dict[str, Any]:
-    """results.json. The best round is the first with the highest validation reward; test tasks have no say."""
-    best = max(rounds, key=lambda one: one["validation_reward"])
+    """results.json. The best round is the first with the highest validation reward; test rewards play no part."""
+    best = max(rounds, key=lambda row: row["validation_reward"])
     return {"best_round": best["round"]} | {name: best[name] for name in _HEADLINE} | about | {"rounds": rounds}
 
 
 def round_line(row: Row) -> str:
-    """A round, for the progress."""
+    """The progress line of a finished round."""
     validation = _figure(row["validation_reward"], row["validation_standard_error"])
     return f"Round {row['round']}: validation reward {validation}, {_test_figures(row, row['round'])}"
 
 
-def best_line(found: Row) -> str:
-    """The result, for the progress."""
-    return f"Round {found['best_round']} is the best on validation tasks: {_test_figures(found, found['best_round'])}"
+def best_line(results: Row) -> str:
+    """The progress line that names the best round."""
+    best = results["best_round"]
+    return f"Round {best} is the best on validation tasks: {_test_figures(results, best)}"
 
 
 def _test_figures(row: Row, number: int) -> str:
@@ -83,12 +86,15 @@ def readable(played: Sequence[Trajectory]) -> str:
     """The episodes as plain text. What they all start with is there once."""
     first = played[0].messages
     shared = 0
-    while all(shared < one.start - 1 and one.messages[shared] == first[shared] for one in played):
+    while all(shared < episode.start - 1 and episode.messages[shared] == first[shared] for episode in played):
         shared += 1
     parts = ["=== Every episode starts with", *map(_turn, first[:shared])] if shared else []
-    for one in played:
-        parts.append(f"=== Task {one.task}: reward {one.reward:.4g}, turns {len(one.places)}, ended by: {one.ending}")
-        parts += [*map(_turn, one.messages[shared:]), *([f"[error]\n{one.error}"] if one.error else [])]
+    for episode in played:
+        parts.append(
+            f"=== Task {episode.task}: reward {episode.reward:.4g}, turns {len(episode.action_indices)}, "
+            f"ended by: {episode.ending}"
+        )
+        parts += [*map(_turn, episode.messages[shared:]), *([f"[error]\n{episode.error}"] if episode.error else [])]
     return "\n\n".join(parts) + "\n"
 
 

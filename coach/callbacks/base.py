@@ -1,11 +1,21 @@
-"""The hooks, and what a callback sees of its trainer."""
+"""The hooks, what a callback sees of its trainer, and the handler that calls them."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from transformers import PreTrainedTokenizerBase
+
 from coach.config.training import TrainConfig
+from coach.data import Group
+from coach.errors import CoachError
+from coach.experience import Experience
 from coach.strategies import Strategy
+from coach.strategies.prepared import PreparedModel, PreparedOptimizer
+from coach.strategies.world import World
+from coach.watchdog import Wait
 
 if TYPE_CHECKING:
     from coach.agents import IPRConfig
@@ -15,10 +25,10 @@ class TrainerView(Protocol):
     """A trainer, as its callbacks may use it."""
 
     strategy: Strategy
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     total_steps: int
     resumed: bool
-    """Whether the run goes on from a checkpoint of its own. A fork loads its source's states too, but is a new run."""
+    """Whether the run resumes from its own checkpoint. A fork loads its source's states too, but is a new run."""
 
     @property
     def config(self) -> TrainConfig:
@@ -29,12 +39,12 @@ class TrainerView(Protocol):
         """How many steps are done, those before a resume included."""
 
     @property
-    def models(self) -> Mapping[str, Any]:
+    def models(self) -> Mapping[str, PreparedModel]:
         """The models by role, the policy first."""
 
     @property
-    def optimizers(self) -> Mapping[str, Any]:
-        """The optimizers of those that train."""
+    def optimizers(self) -> Mapping[str, PreparedOptimizer]:
+        """The optimizers of the models that train, by role."""
 
     def request_stop(self) -> None:
         """End the run on all ranks, with a checkpoint, once the step in progress is done."""
@@ -85,7 +95,7 @@ class Callback:
     def on_make_experience_start(self) -> None:
         """Before a timestep's sampling."""
 
-    def on_make_experience_end(self, experience: Any) -> None:
+    def on_make_experience_end(self, experience: Experience) -> None:
         """With the timestep's `Experience`."""
 
     def on_learn_epoch_start(self, epoch: int) -> None:
@@ -97,7 +107,7 @@ class Callback:
     def on_learn_batch_start(self) -> None:
         """Before an update."""
 
-    def on_learn_batch_end(self, metrics: dict[str, float], experience: Any) -> None:
+    def on_learn_batch_end(self, metrics: dict[str, float], experience: Experience | list[Group]) -> None:
         """After an update, with its `Experience`, or in other trainers its list of groups."""
 
     def on_evaluate(self, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
@@ -123,4 +133,69 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from what `state_dict` gave."""
+        """Restore what `state_dict` returned."""
+
+
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+
+
+def _overrides(callback: Callback, hook: str) -> bool:
+    method = getattr(callback, hook)
+    return getattr(method, "__func__", method) is not getattr(Callback, hook)
+
+
+class CallbackHandler:
+    """Calls the callbacks. Every rank builds a handler and fires every hook.
+
+    An error is held until `check`, which all ranks reach together, so that no rank is left waiting for one that failed.
+    """
+
+    def __init__(self, callbacks: Sequence[Callback], world: World, **views: TrainerView | PipelineView | None) -> None:
+        self._world = world
+        self._named: dict[str, Callback] = {}
+        self._error: BaseException | None = None
+        for callback in callbacks:
+            if not isinstance(callback, Callback):
+                raise CoachError(f"a callback must be an instance of a subclass of Callback, not {callback!r}")
+            kind = type(callback).__name__
+            self._named[f"{kind}.{sum(name.startswith(f'{kind}.') for name in self._named)}"] = callback
+        used = [hook for hook in _HOOKS if any(_overrides(callback, hook) for callback in callbacks)]
+        self._used = set().union(*world.all_gather(used))
+        self.attach(**views)
+
+    def attach(self, **views: TrainerView | PipelineView | None) -> None:
+        """Set the callbacks' `trainer` or `pipeline`."""
+        for callback in self._named.values():
+            for name, view in views.items():
+                setattr(callback, name, view)
+
+    def fire(self, hook: str, *args: Any) -> None:
+        """Call `hook` on every callback. It may take any time, and longer on one rank than on the others."""
+        with self._world.unhurried() if hook in self._used else nullcontext():
+            for callback in (callback for callback in self._named.values() if _overrides(callback, hook)):
+                try:
+                    with Wait(f"the callback {type(callback).__name__}'s {hook}"):
+                        getattr(callback, hook)(*args)
+                except (Exception, SystemExit) as error:
+                    self._error = self._error or error
+
+    def check(self) -> None:
+        """Raise the first error since the last check."""
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def state_dict(self) -> dict[str, Any]:
+        """The states of the callbacks that have one."""
+        states = {name: state for name, callback in self._named.items() if (state := callback.state_dict())}
+        for name, state in states.items():
+            try:
+                json.dumps(state)
+            except (TypeError, ValueError) as error:
+                raise CoachError(f"the state_dict of {name.partition('.')[0]} must be JSON data: {error}") from error
+        return states
+
+    def load_state_dict(self, states: Mapping[str, Any]) -> None:
+        """Give each callback its state."""
+        for name in self._named.keys() & states.keys():
+            self._named[name].load_state_dict(states[name])

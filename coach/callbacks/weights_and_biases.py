@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from coach.callbacks.base import Callback
+from coach.callbacks.base import Callback, PipelineView, TrainerView
 from coach.errors import CoachError
 from coach.plugins import redacted
 from coach.runs.settings import private_labels, shareable
@@ -40,6 +40,7 @@ class WeightsAndBiases(Callback):
         self._run: Any = None
 
     def on_pipeline_start(self) -> None:
+        assert self.pipeline is not None
         self._start(self.pipeline)
         self._plot("rounds/", against="round")
 
@@ -57,7 +58,9 @@ class WeightsAndBiases(Callback):
         row: dict[str, Any] = {"step": self.trainer.step, **metrics}
         if samples and self._run:
             text = partial(_text, labels=self._labels)
-            rows = [[text(one["prompt"]), text(one["response"]), one["reward"]] for one in samples[:MAX_SAMPLES]]
+            rows = [
+                [text(sample["prompt"]), text(sample["response"]), sample["reward"]] for sample in samples[:MAX_SAMPLES]
+            ]
             row["samples"] = self._wandb.Table(columns=["prompt", "response", "reward"], data=rows)
         self._log(self._prefix, row)
 
@@ -77,23 +80,23 @@ class WeightsAndBiases(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._id = state["id"]
 
-    def _start(self, run: Any) -> None:
+    def _start(self, run: TrainerView | PipelineView) -> None:
         if run.strategy.rank:
             return
         output, strategy = run.config.output, run.strategy
-        usual = {"project": "coach", "name": output and Path(output).name, "dir": output}
-        options = {name: value for name, value in usual.items() if f"WANDB_{name.upper()}" not in os.environ}
+        defaults = {"project": "coach", "name": output and Path(output).name, "dir": output}
+        options = _unless_in_environment(defaults)
         options |= {"reinit": "create_new", "allow_val_change": True}
         options |= self._options | ({"id": self._id, "resume": "allow"} if self._id else {})
         resolved = {"strategy": strategy.name, "precision": strategy.precision, "seed": strategy.seed}
         settings = {field.name: getattr(run.config, field.name) for field in fields(run.config)} | resolved
-        options["config"], self._labels = (
-            shareable(settings) | self._options.get("config", {}),
-            private_labels(settings),
+        options["config"] = shareable(settings) | self._options.get("config", {})
+        self._labels = private_labels(settings)
+        user_settings = self._options.get("settings") or {}
+        user_settings = (
+            user_settings if isinstance(user_settings, dict) else user_settings.model_dump(exclude_unset=True)
         )
-        own = self._options.get("settings") or {}
-        own = own if isinstance(own, dict) else own.model_dump(exclude_unset=True)
-        options["settings"] = {k: v for k, v in _NOTHING_LOCAL.items() if f"WANDB_{k.upper()}" not in os.environ} | own
+        options["settings"] = _unless_in_environment(_NOTHING_LOCAL) | user_settings
         try:
             self._run = self._wandb.init(**options)
         except (self._wandb.Error, ValueError) as error:
@@ -103,7 +106,7 @@ class WeightsAndBiases(Callback):
         self._id = self._run.id
 
     def _plot(self, prefix: str, against: str) -> None:
-        # W&B drops what is logged at an earlier step of its own, and a resume goes back to its checkpoint.
+        # A resume repeats the steps since its checkpoint. W&B would drop them on its built-in axis, so define another.
         if self._run:
             self._run.define_metric(prefix + against)
             self._run.define_metric(f"{prefix}*", step_metric=prefix + against)
@@ -121,3 +124,7 @@ class WeightsAndBiases(Callback):
 def _text(content: Any, labels: dict[str, str]) -> str:
     content = redacted(content, labels)
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
+
+
+def _unless_in_environment(defaults: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in defaults.items() if f"WANDB_{name.upper()}" not in os.environ}

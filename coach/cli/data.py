@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from coach.cli.settings import DataCommand
 from coach.cli.terminal import note, show
@@ -50,7 +51,7 @@ def run(settings: DataCommand) -> None:
         show([*summary, *_examples(train[: settings.show], tokenizer)])
 
 
-def _summary(rows: Rows[Any], tokenizer: Any, settings: DataCommand) -> list[str]:
+def _summary(rows: Rows[Any], tokenizer: PreTrainedTokenizerBase, settings: DataCommand) -> list[str]:
     report = rows.report
     tokens, trained, longest = np.fromiter(map(_counts, rows), np.dtype((np.int64, 3)), len(rows)).T
     low, median, high, most = np.percentile(longest, [0, 50, 95, 100], method="nearest")
@@ -74,12 +75,12 @@ def _counts(row: Group | Prompt) -> tuple[int, int, int]:
     """A row's tokens, its trained tokens, and its longest sequence."""
     if isinstance(row, Prompt):
         return len(row.ids), 0, len(row.ids)
-    lengths = [len(one.ids) for one in row.continuations]
-    untrained = sum(one.weights.count(0) for one in row.continuations)
+    lengths = [len(continuation.ids) for continuation in row.continuations]
+    untrained = sum(continuation.weights.count(0) for continuation in row.continuations)
     return len(row.prefix) + sum(lengths), sum(lengths) - untrained, len(row.prefix) + max(lengths)
 
 
-def _examples(rows: Sequence[Group | Prompt], tokenizer: Any) -> Iterator[str]:
+def _examples(rows: Sequence[Group | Prompt], tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
     for number, row in enumerate(rows, 1):
         if isinstance(row, Prompt):
             yield f"\n--- Row {number} (other columns: {', '.join(row.columns) or 'none'})"
@@ -88,11 +89,13 @@ def _examples(rows: Sequence[Group | Prompt], tokenizer: Any) -> Iterator[str]:
         label = f"{'desirable' if row.labels[0] else 'undesirable'}; " if len(row.labels) == 1 else ""
         yield f"\n--- Row {number} ({label}trained tokens in [[ ]])"
         prefix = _shortened(tokenizer.decode(row.prefix))
-        sides = ["\n--- and\n".join(_marked(one, tokenizer) for one in side) for side in row.completions]
+        sides = [
+            "\n--- and\n".join(_marked(continuation, tokenizer) for continuation in side) for side in row.completions
+        ]
         yield prefix + sides[0] if len(sides) == 1 else f"{prefix}\n--- chosen\n{sides[0]}\n--- rejected\n{sides[1]}"
 
 
-def _marked(continuation: Continuation, tokenizer: Any) -> str:
+def _marked(continuation: Continuation, tokenizer: PreTrainedTokenizerBase) -> str:
     text = ""
     for weight, run in groupby(zip(continuation.weights, continuation.ids, strict=True), key=lambda pair: pair[0]):
         piece = _shortened(tokenizer.decode([token for _, token in run]))

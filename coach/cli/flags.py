@@ -15,12 +15,19 @@ from docstring_parser import parse_from_object
 
 from coach.cli.terminal import show
 from coach.config.base import ARGUMENTS, PRIVATE, C, Config, suggestion
-from coach.config.documents import MAX_DEPTH, Unquoted, dump_document, parse_document, read_document
-from coach.config.values import default_of, typed_settings
+from coach.config.parsing import (
+    MAX_DEPTH,
+    Unquoted,
+    default_of,
+    dump_document,
+    parse_document,
+    read_document,
+    typed_settings,
+)
 from coach.errors import CoachError
 
 _TEXTS = ("system_prompt", "chat_template", "reward_label")
-"""Optional, but taken as typed, even `null`."""
+"""Optional settings whose flags take any text literally, even `null`."""
 
 Fields = Mapping[str, Field[Any]]
 
@@ -30,10 +37,16 @@ class _Parser(argparse.ArgumentParser):
         raise CoachError(f"{message}: see `{self.prog} --help`")
 
 
-class _Record(argparse.Action):
+class _AppendInOrder(argparse.Action):
     """Keeps the flags in their order, as they were typed."""
 
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
         namespace.flags.append((self.dest, values))
 
 
@@ -46,18 +59,18 @@ def parse_settings(settings: type[C], argv: Sequence[str], *, prog: str, descrip
     allowed = [*known, *entries, "config", "print_config", "help"]
     _check_names(names, allowed, "unknown flag {}", prog, "--")
     for name in entries:
-        parser.add_argument(f"--{name}", dest=name, action=_Record, help=argparse.SUPPRESS)
-    found, stray = parser.parse_known_args(argv, argparse.Namespace(flags=[]))
+        parser.add_argument(f"--{name}", dest=name, action=_AppendInOrder, help=argparse.SUPPRESS)
+    parsed, stray = parser.parse_known_args(argv, argparse.Namespace(flags=[]))
     if stray:  # it is not shown, since it may be the second half of an argument that holds a key
         before = [word.partition("=")[0] for word in argv[: argv.index(stray[0])] if word.startswith("--")]
         parser.error(f"a word after {[prog, *before][-1]} belongs to no flag. Put a value with spaces in quotes")
-    given: dict[str, Any] = {}
-    for spec in found.config:
-        given |= (content := _config(spec))
+    raw: dict[str, Any] = {}
+    for spec in parsed.config:
+        raw |= (content := _config(spec))
         _check_names(content, known, f"unknown setting {{}} in {os.path.expanduser(spec)}", prog)  # noqa: PTH111
-    given = _with_flags(given, found.flags, known)
-    values = typed_settings(settings, given)
-    if found.print_config:
+    raw = _with_flags(raw, parsed.flags, known)
+    values = typed_settings(settings, raw)
+    if parsed.print_config:
         _print(values)
     if missing := [_shown_as(known[name]) for name in sorted(values, reverse=True) if values[name] is MISSING]:
         raise CoachError(f"{prog} needs {' and '.join(missing)}: see `{prog} --help`")
@@ -69,15 +82,17 @@ def find_setting(name: str, argv: Sequence[str]) -> str | None:
     parser = _Parser(prog="coach train", add_help=False, allow_abbrev=False)
     parser.add_argument(f"--{name}")
     parser.add_argument("--config", action="append", default=[])
-    found = vars(parser.parse_known_args(argv)[0])
-    values = [*(_config(spec).get(name) for spec in found["config"]), found[name]]
+    parsed = vars(parser.parse_known_args(argv)[0])
+    values = [*(_config(spec).get(name) for spec in parsed["config"]), parsed[name]]
     return next((str(value) for value in reversed(values) if value), None)
 
 
 def _parser(settings: type[Config], prog: str, description: str) -> _Parser:
     unlisted = {field.name: field for field in fields(settings)}
     needed = [field for field in fields(settings) if default_of(field) is MISSING]
-    shown = (_shown_as(one) + ("..." if "positional" in one.metadata else f" {one.name.upper()}") for one in needed)
+    shown = (
+        _shown_as(field) + ("..." if "positional" in field.metadata else f" {field.name.upper()}") for field in needed
+    )
     usage = " ".join([prog, *shown, "[--config FILE] [--SETTING VALUE ...]"])
     parser = _Parser(prog=prog, usage=usage, description=description, allow_abbrev=False)
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # argparse takes -1e-5 for a flag
@@ -101,7 +116,7 @@ def _parser(settings: type[Config], prog: str, description: str) -> _Parser:
             default = default_of(field := settings.__dataclass_fields__[name])
             note = "" if default in (MISSING, None, "", [], {}) else f" (default: {json.dumps(default, default=str)})"
             flag, help_text = name if "positional" in field.metadata else f"--{name}", description + note
-            section.add_argument(flag, action=_Record, help=help_text.replace("%", "%%"), **_options(field))
+            section.add_argument(flag, action=_AppendInOrder, help=help_text.replace("%", "%%"), **_options(field))
     return parser
 
 
@@ -137,38 +152,38 @@ def _config(spec: str) -> dict[str, Any]:
     spec = os.path.expanduser(spec)  # noqa: PTH111 (pathlib raises for an unknown user)
     if spec.lstrip().startswith("{") and not os.path.exists(spec):  # noqa: PTH110 (and for a name that is too long)
         raise CoachError("--config takes the name of a file: save the settings in one, or give them as flags")
-    some = None if os.path.exists(spec) else re.fullmatch(r"(.+):(\w+(?:,\w+)*)", spec)  # noqa: PTH110
-    path = Path(some[1] if some else spec)
+    selection = None if os.path.exists(spec) else re.fullmatch(r"(.+):(\w+(?:,\w+)*)", spec)  # noqa: PTH110
+    path = Path(selection[1] if selection else spec)
     if not isinstance(content := read_document(path), dict):
         raise CoachError(f"the config {path} must map the names of settings to their values")
-    if some:
-        if lacking := [name for name in some[2].split(",") if name not in content]:
-            raise CoachError(f"the config {path} has no {lacking[0]}")
-        content = {name: content[name] for name in some[2].split(",")}
+    if selection:
+        if missing := [name for name in selection[2].split(",") if name not in content]:
+            raise CoachError(f"the config {path} has no {missing[0]}")
+        content = {name: content[name] for name in selection[2].split(",")}
     content.pop("versions", None)  # so that a run's config.yaml is a config
     return content
 
 
 def _with_flags(config: dict[str, Any], flags: list[tuple[str, Any]], known: Fields) -> dict[str, Any]:
     """A list or a mapping replaces the config's, and adds up if it is given again. `--name.key` sets one entry."""
-    given, replaced = dict(config), set()
+    values, replaced = dict(config), set()
     for flag, words in flags:
         name, *keys = flag.split(".")
-        earlier = given.get(name) if name in replaced else None
+        previous = values.get(name) if name in replaced else None
         if keys:
-            given[name] = _with_entry(given.get(name), keys, _entry(flag, words, known[name].type))
+            values[name] = _with_entry(values.get(name), keys, _entry(flag, words, known[name].type))
         elif _origin(known, name) is list:
             if any(re.fullmatch(r'\[".*"\]', word) for word in words):  # it would pass for one odd text
                 raise CoachError(f"--{name} takes its values one after the other, as in --{name} A B, and not as JSON")
-            given |= {name: [*(earlier or ()), *words]} if words else {}
+            values |= {name: [*(previous or ()), *words]} if words else {}
         elif _origin(known, name) is dict:
             value = parse_document(words, f"--{name}")
-            given[name] = earlier | value if isinstance(earlier, dict) and isinstance(value, dict) else value
+            values[name] = previous | value if isinstance(previous, dict) and isinstance(value, dict) else value
         else:
             optional = type(None) in get_args(known[name].type) and name not in _TEXTS
-            given[name] = None if optional and words in ("null", "~") else words
+            values[name] = None if optional and words in ("null", "~") else words
         replaced |= set() if keys else {name}
-    return given
+    return values
 
 
 def _entry(flag: str, word: str, kind: Any) -> Any:
@@ -191,7 +206,7 @@ def _with_entry(mapping: Any, keys: Sequence[str], value: Any) -> Any:
 def _print(values: Mapping[str, Any]) -> NoReturn:
     def hidden(value: Any, levels: int) -> Any:
         if levels and isinstance(value, dict):
-            return {name: hidden(one, levels - 1) for name, one in value.items()}
+            return {name: hidden(entry, levels - 1) for name, entry in value.items()}
         return value if value is None or re.fullmatch(r"\$\{\w+\}", str(value)) else PRIVATE
 
     shown = {name: None if value is MISSING else value for name, value in values.items()}

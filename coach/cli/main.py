@@ -4,15 +4,18 @@ import argparse
 import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coach.cli import terminal
 from coach.cli.flags import find_setting, parse_settings
 from coach.config.base import Config, suggestion
 from coach.config.model import loading_pretrain
-from coach.config.strategy import naming_savings
+from coach.config.strategy import with_memory_advice
 from coach.errors import CoachError, exit_on_error
 from coach.registry import ALGORITHMS
+
+if TYPE_CHECKING:
+    from coach.algorithms import Algorithm
 
 
 class Command(NamedTuple):
@@ -34,10 +37,12 @@ COMMANDS = {name: Command(summary) for name, (_, summary) in ALGORITHMS.items()}
     "eval": Command(
         "measure a model: its loss, pair accuracy, reward, or the similarity of its summaries",
         "coach.cli.settings:EvalCommand",
-        "eval:run",
+        "inference:evaluate",
     ),
     "generate": Command(
-        "respond to a prompt, to a file of prompts, or in a chat", "coach.cli.settings:GenerateCommand", "generate:run"
+        "respond to a prompt, to a file of prompts, or in a chat",
+        "coach.cli.settings:GenerateCommand",
+        "inference:generate",
     ),
     "export": Command(
         "write a checkpoint or an adapter as a transformers folder", "coach.cli.settings:ExportCommand", "files:export"
@@ -55,7 +60,7 @@ COMMANDS = {name: Command(summary) for name, (_, summary) in ALGORITHMS.items()}
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command that `argv` names."""
     argv = sys.argv[1:] if argv is None else argv
-    terminal.escape_what_cannot_be_shown()
+    terminal.escape_unencodable_output()
     name = _command_name(argv[0] if argv else "--help")
     terminal.set_up_warnings()
     settings_class, algorithm = settings_of(name, argv[1:])
@@ -66,11 +71,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     sys.excepthook = terminal.show_traceback
     from coach.runs.command import running  # its package is slow to import
 
-    with naming_savings(settings), loading_pretrain(settings), running(name):
+    with with_memory_advice(settings), loading_pretrain(settings), running(name):
         pkgutil.resolve_name(f"coach.cli.{COMMANDS[name].function}")(*filter(None, [algorithm]), settings)
 
 
-def settings_of(name: str, argv: Sequence[str] = ()) -> tuple[type[Config], Any]:
+def settings_of(name: str, argv: Sequence[str] = ()) -> tuple[type[Config], "type[Algorithm[Any]] | None"]:
     """The class of a command's settings, and its algorithm if it has one. That of `train` is named in `argv`."""
     if COMMANDS[name].settings:
         return pkgutil.resolve_name(COMMANDS[name].settings), None

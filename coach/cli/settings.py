@@ -57,8 +57,8 @@ class GenerateCommand(InferenceCommand):
         if not self.data:
             self.refuse("without data", "encoding", "columns", "prompt_file", "max_rows")
         if not self.data and not self.chat:
-            idle = ("chat_template", "chat_template_kwargs", "system_prompt")
-            self.refuse("on a plain prompt", *idle, advice="add --chat")
+            unused = ("chat_template", "chat_template_kwargs", "system_prompt")
+            self.refuse("on a plain prompt", *unused, advice="add --chat")
         if self.chat and not self.prompt:
             self.refuse("in a chat, which goes on from one reply", "num_samples")
 
@@ -96,8 +96,8 @@ class EvalCommand(InferenceCommand, EnvironmentConfig, EpisodeConfig, RewardConf
         if self.reward or self.embedding_model or self.env:
             self.refuse("on sampling", "micro_batch_tokens", advice="set cache_tokens")
         else:
-            idle = names_of(SamplingConfig, beyond=DataConfig)
-            self.refuse("without reward, env or embedding_model, since nothing is sampled", *idle)
+            unused = names_of(SamplingConfig, beyond=DataConfig)
+            self.refuse("without reward, env or embedding_model, since nothing is sampled", *unused)
 
     def _check_environment(self) -> None:
         if not self.env:
@@ -108,8 +108,8 @@ class EvalCommand(InferenceCommand, EnvironmentConfig, EpisodeConfig, RewardConf
         elif self.env == "tools":
             self.refuse("with the environment tools, which plays all of data", "split")
         else:
-            idle = ("data", "columns", "encoding", "prompt_file", *names_of(RewardConfig, beyond=WaitConfig))
-            self.refuse(f"with the environment {self.env}, which has its own tasks and reward", *idle)
+            unused = ("data", "columns", "encoding", "prompt_file", *names_of(RewardConfig, beyond=WaitConfig))
+            self.refuse(f"with the environment {self.env}, which has its own tasks and reward", *unused)
 
 
 @dataclass(frozen=True, kw_only=True)

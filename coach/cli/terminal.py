@@ -12,21 +12,21 @@ from types import TracebackType
 from tqdm import tqdm
 
 
-class _AboveTheBar(logging.Handler):
+class _TqdmHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(self.format(record))
 
 
-def escape_what_cannot_be_shown() -> None:
+def escape_unencodable_output() -> None:
     """A terminal may lack a character that a config, a row or a response has."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def set_up_warnings() -> None:
-    """Show each once, as a plain line. Call it before the libraries are imported."""
+    """Show each warning once, as a plain line. Call it before the libraries are imported."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.basicConfig(format="%(message)s", handlers=[_AboveTheBar()])
+    logging.basicConfig(format="%(message)s", handlers=[_TqdmHandler()])
     if os.environ.get("RANK", "0") != "0":  # rank 0 gives the same warnings
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")
@@ -50,5 +50,5 @@ def show(lines: Iterable[str]) -> None:
 
 
 def note(text: str) -> None:
-    """Say something that is no result."""
+    """Print a remark on standard error."""
     tqdm.write(text, file=sys.stderr)

@@ -65,7 +65,7 @@ def _commands(name: str, settings: Settings, chat: bool) -> Iterator[list[str]]:
 
 
 def _flags(settings: Settings, *names: str) -> list[str]:
-    given = {name: value for name in names if (value := getattr(settings, name))}
-    private = [name for name, value in given.items() if shown(name, value) != value]
+    values = {name: value for name in names if (value := getattr(settings, name))}
+    private = [name for name, value in values.items() if shown(name, value) != value]
     config = ["--config", f"{Path(str(settings.output), 'config.yaml')}:{','.join(private)}"] if private else []
-    return [*config, *(f"--{name}={value}" for name, value in given.items() if name not in private)]
+    return [*config, *(f"--{name}={value}" for name, value in values.items() if name not in private)]

@@ -8,8 +8,8 @@ from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from coach.errors import CoachError
 
-# What other trainers call coach's settings, where no spelling would lead from one to the other.
-_ELSEWHERE = {
+# TRL's and transformers' names for coach's settings, where a search by spelling would not find them.
+_NAMES_IN_TRL = {
     "learning_rate": "lr",
     "model": "pretrain",
     "model_name_or_path": "pretrain",
@@ -28,7 +28,7 @@ _ELSEWHERE = {
 
 def suggestion(name: str, known: Collection[str], dashes: str = "") -> str:
     """The end of a message about the unknown `name`, or nothing."""
-    meant = [_ELSEWHERE[name]] if _ELSEWHERE.get(name) in known else get_close_matches(name.lower(), known, n=1)
+    meant = [_NAMES_IN_TRL[name]] if _NAMES_IN_TRL.get(name) in known else get_close_matches(name.lower(), known, n=1)
     return f": did you mean {dashes}{meant[0]}?" if meant else ""
 
 
@@ -45,10 +45,10 @@ ARGUMENTS = {"env_args": 1, "callback_args": 2}
 class Config:
     """A set of settings. A field is a flag of the same name, and its docstring is the flag's help."""
 
-    def __new__(cls, **given: Any) -> Self:
+    def __new__(cls, **keywords: Any) -> Self:
         self = super().__new__(cls)
         # The flag parser and `dataclasses.replace` pass every field. Then only a changed value shows what was given.
-        vars(self)["_given"] = frozenset(given if len(given) < len(fields(cls)) else ())
+        vars(self)["_explicit"] = frozenset(keywords if len(keywords) < len(fields(cls)) else ())
         return self
 
     def __post_init__(self) -> None:
@@ -64,7 +64,7 @@ class Config:
         """Whether the setting `name` was given."""
         field = self.__dataclass_fields__[name]
         default = field.default_factory() if callable(field.default_factory) else field.default
-        return name in vars(self)["_given"] or getattr(self, name) != default
+        return name in vars(self)["_explicit"] or getattr(self, name) != default
 
     def with_keywords(self, keywords: Mapping[str, Any]) -> Self:
         """These settings and `keywords` together. One that is given both ways is refused."""
@@ -74,7 +74,7 @@ class Config:
             if self.is_set(name):
                 raise CoachError(f"{name} is given both as a keyword and in the config: keep one")
         joined = replace(self, **keywords)
-        vars(joined)["_given"] = vars(self)["_given"].union(keywords)
+        vars(joined)["_explicit"] = vars(self)["_explicit"].union(keywords)
         return joined
 
     def part(self, kind: type[C], **changes: Any) -> C:
@@ -83,8 +83,8 @@ class Config:
 
     def refuse(self, when: str, *names: str, advice: str = "leave it out") -> None:
         """Refuse the first of `names` that was given, since it would be ignored."""
-        if given := next(filter(self.is_set, names), None):
-            raise CoachError(f"{given} has no effect {when}: {advice}")
+        if name := next(filter(self.is_set, names), None):
+            raise CoachError(f"{name} has no effect {when}: {advice}")
 
     def check_within(self, low: float, high: float, *names: str) -> None:
         """Refuse any of the settings `names` that is out of these bounds. None passes."""

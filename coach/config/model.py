@@ -1,7 +1,7 @@
 """Which model, and how much of it trains."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,7 +26,7 @@ class SourceConfig(Config):
     """Run the Python code that a model brings with it. This holds for every model that is loaded."""
 
     def source_options(self) -> dict[str, Any]:
-        """Those that are given, as keywords for `from_pretrained` and `load_tokenizer`."""
+        """The settings that are set, as keywords for `from_pretrained` and `load_tokenizer`."""
         return {name: value for name, value in shared_values(self, SourceConfig).items() if value}
 
 
@@ -37,10 +37,10 @@ _sources: ContextVar[tuple[tuple[str, SourceConfig], ...]] = ContextVar("sources
 @contextmanager
 def loading_from(name: str | Path, **options: Any) -> Iterator[None]:
     """In here, whatever reads the model `name` follows `options`, which are fields of `SourceConfig`."""
-    given: dict[str, Any] = {
+    changes: dict[str, Any] = {
         key: str(value) if isinstance(value, Path) else value for key, value in options.items() if value
     }
-    source = replace(source_of(name), **given)
+    source = replace(source_of(name), **changes)
     token = _sources.set(((str(name), source), *_sources.get()))
     try:
         yield
@@ -48,7 +48,7 @@ def loading_from(name: str | Path, **options: Any) -> Iterator[None]:
         _sources.reset(token)
 
 
-def loading_pretrain(settings: Config) -> Any:
+def loading_pretrain(settings: Config) -> AbstractContextManager[None]:
     """`loading_from`, for the `pretrain` of a command's settings."""
     return loading_from(getattr(settings, "pretrain", ""), **shared_values(settings, SourceConfig))
 
@@ -56,8 +56,8 @@ def loading_pretrain(settings: Config) -> Any:
 def source_of(name: str | Path) -> SourceConfig:
     """What `loading_from` says of the model `name`."""
     sources = _sources.get()
-    own = next((source for named, source in sources if Path(named) == Path(name)), SourceConfig())
-    return own.part(SourceConfig, trust_remote_code=any(source.trust_remote_code for _, source in sources))
+    options = next((source for named, source in sources if Path(named) == Path(name)), SourceConfig())
+    return options.part(SourceConfig, trust_remote_code=any(source.trust_remote_code for _, source in sources))
 
 
 ExportDtype = Literal["fp32", "bf16", "fp16"]
@@ -91,8 +91,8 @@ class LoraConfig(Config):
         super().__post_init__()
         self.check_at_least(0, "lora_rank")
         self.check_positive("lora_alpha")
-        given = self.lora_alpha or self.lora_targets or self.lora_train_modules or self.lora_train_bias != "none"
-        if (given or self.lora_train_tokens) and not self.lora_rank:
+        customized = self.lora_alpha or self.lora_targets or self.lora_train_modules or self.lora_train_bias != "none"
+        if (customized or self.lora_train_tokens) and not self.lora_rank:
             raise CoachError("the other lora_* settings have no effect without lora_rank: set it, or leave them out")
 
 
@@ -142,10 +142,10 @@ class ModelConfig(TuningConfig, SourceConfig):
 
     def model_options(self) -> dict[str, Any]:
         """The keywords for a model's `from_pretrained`."""
-        rare = {name: getattr(self, name) for name in ("from_scratch", "quantize", "router_aux_loss_coef")}
-        given = {name: value for name, value in rare.items() if value is not None and value is not False}
-        given |= self.source_options()
-        return shared_values(self, LoraConfig) | given | {"checkpoint": self.gradient_checkpointing}
+        optional = {name: getattr(self, name) for name in ("from_scratch", "quantize", "router_aux_loss_coef")}
+        options = {name: value for name, value in optional.items() if value is not None and value is not False}
+        options |= self.source_options()
+        return shared_values(self, LoraConfig) | options | {"checkpoint": self.gradient_checkpointing}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,8 +65,8 @@ class SamplingConfig(DataConfig):
 
     def room_after(self, context: int, limit: int | None) -> int:
         """The most tokens in a response to `context` tokens, from a model with `limit` positions. May be below 1."""
-        wish = self.max_new_tokens or self.max_length or _DEFAULT_NEW_TOKENS
-        return min([wish, *(length - context for length in (self.max_length, limit) if length)])
+        requested = self.max_new_tokens or self.max_length or _DEFAULT_NEW_TOKENS
+        return min([requested, *(length - context for length in (self.max_length, limit) if length)])
 
 
 @dataclass(frozen=True, kw_only=True)

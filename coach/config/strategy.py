@@ -24,7 +24,7 @@ _SAVINGS = {
 
 
 @contextmanager
-def naming_savings(settings: Config) -> Iterator[None]:
+def with_memory_advice(settings: Config) -> Iterator[None]:
     """Add to an error for lack of memory those of `settings` that help. It replaces the note of an inner block."""
     try:
         yield

@@ -81,9 +81,9 @@ class TrainConfig(DataConfig, ExportConfig):
         self.check_within(0, 1, "warmup_ratio", "min_lr_ratio")
         self.check_positive("epochs")
         self.check_within(0, MAX_EPOCHS, "epochs")
-        for one, other in (("max_steps", "epochs"), ("warmup_steps", "warmup_ratio")):
-            if getattr(self, one) and getattr(self, other):
-                raise CoachError(f"{one} and {other} are both given: keep one")
+        for first, second in (("max_steps", "epochs"), ("warmup_steps", "warmup_ratio")):
+            if getattr(self, first) and getattr(self, second):
+                raise CoachError(f"{first} and {second} are both given: keep one")
         if self.lr_schedule == "noam" and not (self.warmup_steps or self.warmup_ratio):
             raise CoachError("the noam schedule needs a warm-up: set warmup_steps")
         if self.min_lr_ratio and self.lr_schedule != "cosine":
@@ -213,8 +213,8 @@ class CallbackConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         names = [class_name(spec) for spec in self.callback]
-        if idle := next((name for name in self.callback_args if name not in names), None):
-            raise CoachError(f"callback_args has {idle}, but the callbacks are {', '.join(names) or 'none'}")
+        if unused := next((name for name in self.callback_args if name not in names), None):
+            raise CoachError(f"callback_args has {unused}, but the callbacks are {', '.join(names) or 'none'}")
 
 
 def class_name(spec: str) -> str:
@@ -240,4 +240,4 @@ FREE_ON_RESUME = frozenset(
         *("revision", "base", "trust_remote_code", "lora_train_tokens"),
     }
 )
-"""The settings that may differ when a run goes on in its own folder. So may a field with `free` in its metadata."""
+"""The settings that may differ when a run resumes in its own folder. So may a field with `free` in its metadata."""

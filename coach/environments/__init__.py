@@ -7,8 +7,8 @@ from coach.config.rollouts import EpisodeConfig
 from coach.environments.base import Environment, Step, load_environment
 
 if TYPE_CHECKING:
+    from coach.environments.episode import Episode, Start
     from coach.environments.evaluation import evaluate_episodes
-    from coach.environments.records import Episode, Start
     from coach.environments.runner import EpisodeRunner
     from coach.environments.shop import ShopEnvironment
     from coach.environments.sql import SQLEnvironment
@@ -29,11 +29,11 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Episode": "records",
+    "Episode": "episode",
     "EpisodeRunner": "runner",
     "SQLEnvironment": "sql",
     "ShopEnvironment": "shop",
-    "Start": "records",
+    "Start": "episode",
     "TextWorldEnvironment": "textworld",
     "evaluate_episodes": "evaluation",
 }

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from coach.config.rollouts import MAX_SAMPLES, EpisodeConfig
 from coach.environments.base import EnvironmentFactory, Task
-from coach.environments.records import Ending, Episode, Start
+from coach.environments.episode import Ending, Episode, Start
 from coach.environments.runner import EpisodeRunner
 from coach.errors import CoachError
 from coach.keys import derive_key

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar, cast
 from coach.config.rollouts import EpisodeConfig
 from coach.data.messages import brief, to_messages, to_tools
 from coach.environments.base import Environment, EnvironmentFactory, Message, Step, build_environment
-from coach.environments.records import Start
+from coach.environments.episode import Start
 from coach.errors import CoachError
 from coach.plugins import cause_of, redacted
 from coach.rewards.timeouts import AsyncCall, DaemonExecutor, StallGuard, TimeLimitExceeded

@@ -19,7 +19,7 @@ from coach.data import Prompt, Rows, load_prompts
 from coach.data.columns import snake_case, template_kwargs_of
 from coach.data.messages import to_messages
 from coach.environments.base import EnvironmentFactory, Message, Step, Task
-from coach.environments.records import Episode
+from coach.environments.episode import Episode
 from coach.errors import CoachError
 from coach.plugins import cause_of, load_plugin, redacted
 from coach.rewards.answers import last_message
@@ -83,7 +83,7 @@ class Toolbox:
             try:
                 content = mistake or self._result(name, arguments)
             except (Exception, SystemExit) as error:  # a tool that runs the model's code may meet exit()
-                errors.append(f"the tool {name} raised {cause_of(error, own_frames=2)}")
+                errors.append(f"the tool {name} raised {cause_of(error, skip_frames=2)}")
                 if _is_outage(error):
                     raise CoachError(errors[-1]) from error
                 content = redacted(f"Error: {type(error).__name__}: {error}")

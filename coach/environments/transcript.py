@@ -11,24 +11,24 @@ from coach.environments.pool import State
 
 
 class Transcript:
-    """Call `context`, then `say` with what was drawn in it, then add the observations to `messages`, and so on."""
+    """Call `context`, then `add_turn` with what was drawn in it, then add the observations to `messages`, and so on."""
 
     def __init__(self, encoder: Encoder, state: State) -> None:
         self.messages, self._tools, self._replayed = state.messages, state.tools, state.turns
         self._turns, self._parser = encoder.turns_of(state.template_kwargs), encoder.parser_of(state.template_kwargs)
         self._syntax, self._template, self._tokens = self._turns.syntax, self._turns.template, encoder.tokens
-        self._given = (self.messages, self._tools, self._replayed, state.template_kwargs)
+        self._initial = (self.messages, self._tools, self._replayed, state.template_kwargs)
         self._sequences: list[Weighted] = []
         self.notes: set[str] = set()
-        """Where coach made up for the chat template."""
+        """What coach had to rewrite because the chat template would refuse or drop it."""
         self._text = ""  # the last context
         self._ids: list[int] = []  # its ids, and after a turn those of the turn's text as well
         self._turn: int | None = None  # the index of the last sampled message
 
-    def context(self, twin: "Transcript | None" = None) -> list[int]:
-        """The ids in which the next turn is drawn. A `twin` that has not spoken may have the first ones already."""
-        if twin and twin._given == self._given:
-            self._text, self._ids = twin._text, twin._ids
+    def context(self, previous: "Transcript | None" = None) -> list[int]:
+        """The ids in which the next turn is drawn. They are reused from a `previous` one with the same start."""
+        if previous and previous._initial == self._initial:
+            self._text, self._ids = previous._text, previous._ids
             return self._ids
         if self._tools:
             self._parser.check_calls()
@@ -42,7 +42,7 @@ class Transcript:
         self._text = text
         return self._ids
 
-    def say(self, ids: list[int], finished: bool, stop_strings: Sequence[str]) -> Message:
+    def add_turn(self, ids: list[int], finished: bool, stop_strings: Sequence[str]) -> Message:
         """Add the turn that was drawn. Its message has neither the stop token nor a stop string."""
         self._record(ids)
         last = self._tokens.backend.id_to_token(ids[-1])
@@ -60,10 +60,10 @@ class Transcript:
     def rows(self) -> list[Group]:
         """The sampled ids, each in the context that it was drawn in."""
         groups = []
-        for one in self._sequences:
-            first = one.weights.index(1.0)
-            own = Continuation(tuple(one.ids[first:]), tuple(one.weights[first:]))
-            groups.append(Group(tuple(one.ids[:first]), (own,)))
+        for sequence in self._sequences:
+            first = sequence.weights.index(1.0)
+            continuation = Continuation(tuple(sequence.ids[first:]), tuple(sequence.weights[first:]))
+            groups.append(Group(tuple(sequence.ids[:first]), (continuation,)))
         return groups
 
     def _record(self, ids: list[int]) -> None:
@@ -74,9 +74,12 @@ class Transcript:
 
     def _as_trained(self) -> list[int]:
         """The context that SFT gives a turn after the replayed ones."""
-        said = [at for at, message in enumerate(self.messages) if message["role"] == "assistant"]
-        first = said[-self._replayed]
-        reply = {"role": "assistant", "content": self.messages[said[-1]]["content"] or "a"}  # any that can be encoded
+        replies = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+        first = replies[-self._replayed]
+        reply = {
+            "role": "assistant",
+            "content": self.messages[replies[-1]]["content"] or "a",
+        }  # any that can be encoded
         last = self._turns.encode(
             [*as_context(self.messages[:first]), *self.messages[first:], reply], self._tools, set()
         )[-1]

@@ -18,8 +18,8 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel, Pr
 from coach.algorithms import Algorithm
 from coach.callbacks import Callback
 from coach.config.base import suggestion
-from coach.config.strategy import naming_savings
-from coach.config.values import typed_settings
+from coach.config.parsing import typed_settings
+from coach.config.strategy import with_memory_advice
 from coach.data.files import format_of
 from coach.errors import CoachError
 from coach.jobs.job import Job, Objects
@@ -102,7 +102,7 @@ def train(algorithm: str | type[Algorithm[Any]], /, **keywords: Any) -> Run:
     resuming = nullcontext() if keywords.get("output") else running(None)
     with LoadedModels(name_of(algorithm_class), keywords, tokenizer) as loaded, resuming, _freeing_memory():
         settings, objects = _settings_and_objects(settings_class, loaded.by_name(algorithm_class), algorithm_class)
-        with naming_savings(settings):
+        with with_memory_advice(settings):
             job = Job(algorithm_class, settings, Objects(objects, loaded.tokenizer, callbacks, sampler))
             for line in job.dry_run_report:
                 print(line)

@@ -9,11 +9,10 @@ from transformers import PreTrainedTokenizerBase
 
 from coach.algorithms import Algorithm, Frozen
 from coach.callbacks import Callback
-from coach.callbacks.loading import load_callbacks
+from coach.callbacks.optional import load_callbacks
 from coach.config.base import shared_values
-from coach.config.documents import read_document
 from coach.config.model import loading_pretrain
-from coach.config.values import typed
+from coach.config.parsing import read_document, typed
 from coach.data import Encoder, Rows, sources
 from coach.data.inputs import inputs_of
 from coach.environments import load_environment

@@ -11,7 +11,7 @@ from coach.errors import CoachError
 from coach.jobs.settings import TrainCommand
 from coach.runs.folder import RunFolder
 from coach.strategies.world import World
-from coach.trainers.migration import is_older, way_to_go_on
+from coach.trainers.migration import is_from_first_release, migration_command
 
 S = TypeVar("S", bound=TrainCommand)
 
@@ -23,7 +23,7 @@ def offering_a_way_on(settings: S, world: World, read: Callable[[S], Any]) -> It
         yield
     except CoachError as error:
         record = RunFolder(settings.output).record() if settings.output and not settings.dry_run else None
-        if not record or not is_older(record["identity"]) or _passes(read, settings):
+        if not record or not is_from_first_release(record["identity"]) or _passes(read, settings):
             raise
         offer, how = settings, "once that is mended"
         for changes in _remedies(settings):
@@ -33,7 +33,7 @@ def offering_a_way_on(settings: S, world: World, read: Callable[[S], Any]) -> It
                 break
         raise CoachError(
             f"{error}. An earlier release began the run in {settings.output}, and this one reads data more exactly. To "
-            f"go on, {how}, with its weights, moments and step: {world.once(lambda: way_to_go_on(offer))}"
+            f"go on, {how}, with its weights, moments and step: {world.once(lambda: migration_command(offer))}"
         ) from error
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from coach.config.rollouts import MAX_SAMPLES, EpisodeConfig, SamplingConfig, ScoringConfig
 from coach.data import Continuation, Encoder, Group, Prompt, load_prompts
 from coach.environments.base import EnvironmentFactory
-from coach.environments.records import Episode, Start
+from coach.environments.episode import Episode, Start
 from coach.environments.runner import EpisodeRunner
 from coach.errors import CoachError
 from coach.experience import Sample

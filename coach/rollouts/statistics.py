@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import torch
 
-from coach.environments.records import Ending
+from coach.environments.episode import Ending
 from coach.experience import Rollout, Sample, by_prompt
 from coach.rewards.base import INCIDENTS
 

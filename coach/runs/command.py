@@ -1,4 +1,4 @@
-"""The shell command that goes on with a run."""
+"""The shell command that resumes a run."""
 
 import os
 import re
@@ -63,20 +63,22 @@ def _torchrun() -> list[str]:
         return []
     with suppress(OSError):
         parent = os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")[:-1]
-        own = [*_script(), *sys.argv[1:]]
-        words = parent[: -len(own)]
-        if parent[-len(own) :] == own and any(word.endswith(("torchrun", ".distributed.run")) for word in words[1:3]):
+        arguments = [*_script(), *sys.argv[1:]]
+        words = parent[: -len(arguments)]
+        if parent[-len(arguments) :] == arguments and any(
+            word.endswith(("torchrun", ".distributed.run")) for word in words[1:3]
+        ):
             program, *options = words[1:] if Path(words[1]).name == "torchrun" else words
             return [_short(program), *options]
     # Without /proc, or behind a wrapper, the variables that torchrun sets say the same.
     hosts, ranks = os.environ.get("GROUP_WORLD_SIZE", "1"), os.environ.get("LOCAL_WORLD_SIZE", "1")
-    meeting = {"node_rank": "GROUP_RANK", "master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
-    options = [f"--nnodes={hosts}", *(f"--{flag}={os.environ.get(name)}" for flag, name in meeting.items())]
+    rendezvous = {"node_rank": "GROUP_RANK", "master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT"}
+    options = [f"--nnodes={hosts}", *(f"--{flag}={os.environ.get(name)}" for flag, name in rendezvous.items())]
     program = _short(str(Path(sys.executable).with_name("torchrun")))
     return [program, *(["--standalone"] if hosts == "1" else options), f"--nproc_per_node={ranks}"]
 
 
 def _short(program: str) -> str:
-    """Its name alone, if the shell finds it by that."""
-    found = shutil.which(name := Path(program).name)
-    return name if found and Path(found).parent.resolve() == Path(program).parent.resolve() else program
+    """The program's bare name if the PATH leads to it, and otherwise its path."""
+    on_path = shutil.which(name := Path(program).name)
+    return name if on_path and Path(on_path).parent.resolve() == Path(program).parent.resolve() else program

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from coach.config.documents import dump_document
+from coach.config.parsing import dump_document
 from coach.errors import CoachError
 from coach.runs import checkpoint, exports, files
 from coach.runs.settings import library_versions
@@ -21,9 +21,9 @@ _RECORD, _LOCK = "run.json", ".lock"
 INPUTS = "inputs"
 """The folder for copies of the loaded models that `coach.train` was given."""
 
-_LITTER = {_LOCK, INPUTS, f".{_RECORD}.partial", "lost+found", ".DS_Store", ".gitkeep"}
+_IGNORED = {_LOCK, INPUTS, f".{_RECORD}.partial", "lost+found", ".DS_Store", ".gitkeep"}
 """What a folder may hold and still count as empty."""
-_OWN_FOLDERS = (*exports.NAMES, "checkpoints", "tensorboard")
+_RUN_FOLDERS = (*exports.NAMES, "checkpoints", "tensorboard")
 
 
 def new_run_folder(name: str) -> str:
@@ -51,18 +51,18 @@ class RunFolder:
         """Refuse a path that holds something other than a run."""
         if self.path.is_file():
             raise CoachError(f"the output {self.path} is a file: give a folder")
-        for path in (self.path, *(self.path / name for name in _OWN_FOLDERS)):
+        for path in (self.path, *(self.path / name for name in _RUN_FOLDERS)):
             if path.is_symlink() and not path.is_dir():
                 raise CoachError(
                     f"{path} is a link to a folder that is not there: make that folder, or remove the link"
                 )
         if (self.path / _RECORD).exists():
             self.read_record()
-        elif not _is_empty(self.path, but=_OWN_FOLDERS):
+        elif not _is_empty(self.path, but=_RUN_FOLDERS):
             raise CoachError(f"{self.path} holds something that is not a coach run: give a new or empty output folder")
 
     def lock(self) -> None:
-        """Take the folder, and clear away what a killed run left half-written."""
+        """Lock the folder, and delete what a killed run left half-written."""
         self.check()
         with files.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ class RunFolder:
                 files.remove(partial)
 
     def unlock(self) -> None:
-        """Let the folder go."""
+        """Release the folder's lock."""
         self._lock.release()
 
     def record(self) -> dict[str, Any] | None:
@@ -110,7 +110,7 @@ class RunFolder:
         accepted: Mapping[str, str],
         when: Mapping[str, int],
     ) -> None:
-        """Write the settings, and cut the logs back to the checkpoint that the run goes on from.
+        """Write the settings, and cut the logs back to the checkpoint that the run resumes from.
 
         `accepted` are changes, which are recorded with the step or round `when` they came.
         """
@@ -148,7 +148,7 @@ class RunFolder:
         return any(exports.holds_weights(self.path / name) for name in exports.NAMES)
 
     def adopt_exports(self) -> None:
-        """Take a model that an earlier release wrote for coach's own."""
+        """Mark a model that an earlier release wrote as written by coach, so that it may be replaced."""
         if "version" not in self.read_record()["identity"]:
             for name in exports.NAMES:
                 exports.adopt(self.path / name)
@@ -184,5 +184,5 @@ class RunFolder:
 
 def _is_empty(folder: Path, but: Container[str] = ()) -> bool:
     """The folders named in `but` may be there if they are empty too, as links to another disk are."""
-    entries = (entry for entry in folder.glob("*") if entry.name not in _LITTER)
+    entries = (entry for entry in folder.glob("*") if entry.name not in _IGNORED)
     return all(entry.name in but and entry.is_dir() and _is_empty(entry) for entry in entries)

@@ -50,7 +50,7 @@ def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
 def shown(name: str, value: Any) -> Any:
     """The value of the setting `name` if it is known to be harmless, and otherwise `PRIVATE`."""
     if isinstance(value, list | tuple):
-        return [shown(name, one) for one in value]
+        return [shown(name, item) for item in value]
     if isinstance(value, str):
         return value if _is_harmless(name, value) else PRIVATE
     return value if isinstance(value, int | float | None) or (isinstance(value, dict) and not value) else PRIVATE
@@ -66,22 +66,22 @@ def private_labels(settings: Mapping[str, Any]) -> dict[str, str]:
     return labels
 
 
-def changes(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, str]:
+def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
     """The entries in which two identities differ, or that one lacks, each with a text that shows no private value.
 
     The entries of a mapping are named one by one, as in `env_args.api_key`.
     """
-    found: dict[str, str] = {}
-    for name in {**one, **other}:
-        first, second = one.get(name, ...), other.get(name, ...)
+    changed: dict[str, str] = {}
+    for name in {**before, **after}:
+        first, second = before.get(name, ...), after.get(name, ...)
         if isinstance(first, dict) and isinstance(second, dict):
             differing = (key for key in first | second if not _same(name, first.get(key, ...), second.get(key, ...)))
-            found |= {f"{name}.{key}": f"{name}.{key}" for key in differing}
+            changed |= {f"{name}.{key}": f"{name}.{key}" for key in differing}
         elif not _same(name, first, second):
             harmless = all(value is ... or shown(name, value) == value for value in (first, second))
             sides = " and ".join("none" if value is ... else repr(value) for value in (first, second))
-            found[name] = f"{name}: {sides}" if harmless else name
-    return found
+            changed[name] = f"{name}: {sides}" if harmless else name
+    return changed
 
 
 def stated_settings(settings: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,8 +92,8 @@ def stated_settings(settings: Mapping[str, Any], identity: Mapping[str, Any]) ->
     stated = {name: value for name, value in settings.items() if name != "versions"}
     if "lr" not in settings:
         for name, values in identity.items():
-            if (found := re.fullmatch(r"the (\w+)'s (.+)", name)) and values and isinstance(values, list):
-                role, setting = found.groups()
+            if (match := re.fullmatch(r"the (\w+)'s (.+)", name)) and values and isinstance(values, list):
+                role, setting = match.groups()
                 same = all(value == values[0] for value in values)  # there is one for each group of parameters
                 stated[f"critic_{setting}" if role == "critic" else setting] = values[0] if same else values
     return stated | {f"version of {name}": version for name, version in settings.get("versions", {}).items()}
@@ -101,9 +101,9 @@ def stated_settings(settings: Mapping[str, Any], identity: Mapping[str, Any]) ->
 
 @cache
 def library_versions() -> dict[str, str]:
-    """Those of Python, coach, and the libraries that decide its results."""
-    found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES)
-    return {"python": platform.python_version()} | {one.name: one.version for one in found if one}
+    """The versions of Python, coach, and the libraries that decide its results."""
+    installed = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES)
+    return {"python": platform.python_version()} | {package.name: package.version for package in installed if package}
 
 
 def _is_harmless(name: str, text: str) -> bool:
@@ -117,8 +117,8 @@ def _came_from_the_hub(kind: str, text: str) -> bool:
     """`runs/sft` looks like a hub name too, and may be gone by now. So only what the hub's cache holds counts."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    found = _HUB_NAME.fullmatch(text) if len(text) < 200 else None
-    return bool(found and Path(HF_HUB_CACHE, "--".join([kind, *found[1].split("/")]), "snapshots").is_dir())
+    match = _HUB_NAME.fullmatch(text) if len(text) < 200 else None
+    return bool(match and Path(HF_HUB_CACHE, "--".join([kind, *match[1].split("/")]), "snapshots").is_dir())
 
 
 def _choices(name: str) -> set[Any]:

@@ -10,17 +10,17 @@ from torch import Tensor
 from coach.models import Actor, forwards
 from coach.models.packing import attention_inputs, token_inputs
 from coach.models.transfer import to_device
-from coach.sampling.pages import ChunkAttention, Pages, Table, TokenAttention
+from coach.sampling.pages import ChunkAttention, Pages, PageTable, TokenAttention
 from coach.sampling.rows import Row
 
 PREFILL_TOKENS = 4096
-"""Once a forward pass has so many tokens of context, other contexts wait for the next."""
+"""Once a forward pass has this many prefill tokens, other prompts wait for the next pass."""
 
 PAGE_TOKENS = 64
 
 
 class PagedDecoder:
-    """One forward pass reads the contexts of rows that join and the last token of those that run.
+    """Continuous batching: one forward pass prefills the rows that join, and decodes a token of those that run.
 
     A row joins when the budget has room for it and the others to grow to their limits, or by `lookahead` tokens if that
     is less. Should they outgrow that, the newest lose their pages and queue again. A row above the budget goes alone.
@@ -32,10 +32,10 @@ class PagedDecoder:
         self._budget = budget // self._pages.size
         self._cache: dict[int, Tensor] = {}
         self._capacity = 0
-        self._tables: dict[Row, Table] = {}
+        self._tables: dict[Row, PageTable] = {}
         self._paused: set[Row] = set()
         self._queue: list[tuple[int, Row]] = []
-        self._read_contexts = False
+        self._last_pass_had_prefill = False
 
     def add(self, row: Row, unchanged: int) -> None:
         self._paused.discard(row)
@@ -49,50 +49,50 @@ class PagedDecoder:
 
     def drop(self, row: Row) -> None:
         self._paused.discard(row)
-        self._pages.shorten(self._tables.pop(row, Table()), 0)
+        self._pages.shorten(self._tables.pop(row, PageTable()), 0)
 
     def advance(self) -> tuple[list[Row], Tensor | None]:
-        new = self._go_on()
-        twins = self._admit(new)
+        new = self._schedule_running()
+        duplicates = self._admit(new)
         if not new:
             return [], None
         rows = sorted(new, key=lambda row: new[row] > 1)
         ids = to_device([token for row in rows for token in row.ids[-new[row] :]], self._device)
-        self._read_contexts = len(ids) > len(rows)
-        states = self._read(rows, [new[row] for row in rows], ids)
-        if not twins:
+        self._last_pass_had_prefill = len(ids) > len(rows)
+        states = self._forward(rows, [new[row] for row in rows], ids)
+        if not duplicates:
             return rows, states
-        self._copy_last_pages(twins)
-        places = {row: place for place, row in enumerate(rows)}
-        return [*rows, *twins], torch.cat([states, states[[places[row] for row in twins.values()]]])
+        self._copy_last_pages(duplicates)
+        indices = {row: place for place, row in enumerate(rows)}
+        return [*rows, *duplicates], torch.cat([states, states[[indices[row] for row in duplicates.values()]]])
 
     def run_ahead(self, rows: list[Row], tokens: Tensor) -> Tensor | None:
         tables = [self._tables[row] for row in rows]
-        wanted = sum(table.length % self._pages.size == 0 for table in tables)
-        # After a pass with contexts, more of them may be waiting.
-        if self._read_contexts or (len(self._tables) > 1 and self._pages.used + wanted > self._budget):
+        new_pages = sum(table.length % self._pages.size == 0 for table in tables)
+        # After a prefill, more rows may be waiting for theirs.
+        if self._last_pass_had_prefill or (len(self._tables) > 1 and self._pages.used + new_pages > self._budget):
             return None
         for table in tables:
             self._pages.extend(table, table.length + 1)
-        return self._read(rows, [1] * len(rows), tokens)
+        return self._forward(rows, [1] * len(rows), tokens)
 
-    def _go_on(self) -> dict[Row, int]:
+    def _schedule_running(self) -> dict[Row, int]:
         """Find pages for the rows that have some, oldest first. Gives the number of new tokens of each."""
         new: dict[Row, int] = {}
-        context = 0
+        prefill = 0
         for row, table in list(self._tables.items()):
             tokens = len(row.ids) - table.length
-            if row in self._paused or row not in self._tables or (tokens > 1 and context >= PREFILL_TOKENS):
+            if row in self._paused or row not in self._tables or (tokens > 1 and prefill >= PREFILL_TOKENS):
                 continue
             if len(row.ids) <= len(table.pages) * self._pages.size or self._make_room(row):
                 self._pages.extend(table, len(row.ids))
-                new[row], context = tokens, context + tokens - 1
+                new[row], prefill = tokens, prefill + tokens - 1
         return new
 
     def _make_room(self, row: Row) -> bool:
-        """Take pages from the newest rows until `row` fits, unless it is the newest itself."""
-        wanted = self._pages.needed(len(row.ids)) - len(self._tables[row].pages)
-        while row in self._tables and len(self._tables) > 1 and self._pages.used + wanted > self._budget:
+        """Preempt the newest rows until `row` fits, unless it is the newest itself."""
+        new_pages = self._pages.needed(len(row.ids)) - len(self._tables[row].pages)
+        while row in self._tables and len(self._tables) > 1 and self._pages.used + new_pages > self._budget:
             newest, table = self._tables.popitem()
             self._pages.shorten(table, 0)
             if newest not in self._paused:
@@ -100,32 +100,32 @@ class PagedDecoder:
         return row in self._tables
 
     def _admit(self, new: dict[Row, int]) -> dict[Row, Row]:
-        """Add queued rows to `new`. One with the same ids as the last is returned with that, and not read again."""
-        twins: dict[Row, Row] = {}
+        """Add queued rows to `new`. A duplicate of the row before needs no prefill: returns each with its original."""
+        duplicates: dict[Row, Row] = {}
         if not self._queue:
-            return twins
+            return duplicates
         claimed = self._pages.used + sum(self._claim(row, table.pages) for row, table in self._tables.items())
-        context, last = sum(new.values()) - len(new), None
+        prefill, last = sum(new.values()) - len(new), None
         while self._queue:
             row = self._queue[0][1]
-            twin = last if last and last.ids == row.ids else None
+            original = last if last and last.ids == row.ids else None
             full = len(row.ids) // self._pages.size
-            shared = self._tables[twin].pages[:full] if twin else self._pages.find(row.ids[:-1])
+            shared = self._tables[original].pages[:full] if original else self._pages.find(row.ids[:-1])
             claim = self._claim(row, shared)
-            if (self._tables and claimed + claim > self._budget) or (context >= PREFILL_TOKENS and not twin):
+            if (self._tables and claimed + claim > self._budget) or (prefill >= PREFILL_TOKENS and not original):
                 break
             heapq.heappop(self._queue)
             claimed += claim
             table = self._tables[row] = self._pages.share(shared)
-            if twin:
-                twins[row] = twin
+            if original:
+                duplicates[row] = original
             else:
                 new[row], last = len(row.ids) - table.length, row
-                context += new[row]
+                prefill += new[row]
             self._pages.extend(table, len(row.ids))
-            self._pages.offer(table, row.ids)
-        self._reserve(self._budget if context >= PREFILL_TOKENS and self._queue else claimed)
-        return twins
+            self._pages.register(table, row.ids)
+        self._reserve(self._budget if prefill >= PREFILL_TOKENS and self._queue else claimed)
+        return duplicates
 
     def _claim(self, row: Row, pages: Sequence[int]) -> int:
         """The pages that `row` is expected to need beyond `pages`. Its last token is never read."""
@@ -139,17 +139,17 @@ class PagedDecoder:
         elif pages > self._capacity:
             self._capacity = max(self._capacity, min(max(pages, 2 * self._capacity), self._budget))
 
-    def _read(self, rows: list[Row], new: list[int], ids: Tensor) -> Tensor:
+    def _forward(self, rows: list[Row], new: list[int], ids: Tensor) -> Tensor:
         """The last state of each row, from its `new` tokens, end to end in `ids`. Rows with one come first."""
         if self._pages.used > self._capacity:
             self._reserve(2 * self._pages.used)
         size, tables, single = self._pages.size, [self._tables[row] for row in rows], new.count(1)
-        places = [
+        locations = [
             (at, table.pages[at // size] * size + at % size)
             for table, count in zip(tables, new, strict=True)
             for at in range(table.length - count, table.length)
         ]
-        positions, slots = to_device(list(zip(*places, strict=True)), self._device)
+        positions, slots = to_device(list(zip(*locations, strict=True)), self._device)
         chunks = [ChunkAttention(*chunk, self._device) for chunk in zip(tables[single:], new[single:], strict=True)]
         singles: TokenAttention | None = None
 
@@ -164,7 +164,7 @@ class PagedDecoder:
                 outputs.append(singles(cache, q[:, :, :single], scale))
             if chunks:
                 pieces = (tensor[:, :, single:].split(new[single:], dim=2) for tensor in (q, k, v))
-                outputs += (chunk(cache, *own, scale) for chunk, *own in zip(chunks, *pieces, strict=True))
+                outputs += (chunk(cache, *qkv, scale) for chunk, *qkv in zip(chunks, *pieces, strict=True))
             return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
 
         model, last = self._actor.model, [end - 1 for end in accumulate(new)]
@@ -182,9 +182,9 @@ class PagedDecoder:
             self._cache[layer] = torch.nn.functional.pad(self._cache[layer], (0, 0, 0, 0, 0, missing))
         return self._cache[layer]
 
-    def _copy_last_pages(self, twins: dict[Row, Row]) -> None:
+    def _copy_last_pages(self, duplicates: dict[Row, Row]) -> None:
         """A page that is not full cannot be shared, since each row goes on writing in it."""
-        pairs = [pair for pair in twins.items() if len(pair[0].ids) % self._pages.size]
+        pairs = [pair for pair in duplicates.items() if len(pair[0].ids) % self._pages.size]
         if pairs:
             to, source = ([self._tables[row].pages[-1] for row in side] for side in zip(*pairs, strict=True))
             for cache in self._cache.values():

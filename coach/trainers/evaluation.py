@@ -14,24 +14,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from coach.algorithms.base import sum_per_completion
 from coach.config.data import DataConfig, SupervisedDataConfig
 from coach.config.rollouts import SamplingConfig, ScoringConfig
 from coach.config.training import TrainConfig
 from coach.data import Group, Prompt, Rows, load_groups, load_prompts
+from coach.data.inputs import Data
 from coach.data.summaries import MARK
 from coach.errors import CoachError
 from coach.experience import Batch
 from coach.losses import wins
-from coach.models import RewardModel
-from coach.models.scorer import shortest_limit
+from coach.models import Actor, RewardModel
+from coach.models.scorer import Scorer, shortest_limit
 from coach.rewards.reward_set import load_rewards
 from coach.rollouts.responders import responses
 from coach.rollouts.statistics import count_failures
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
-from coach.strategies.prepared import score, unwrap
+from coach.strategies.prepared import PreparedModel, score, unwrap
 from coach.trainers.sources import readable, slices
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -46,10 +48,10 @@ class _SamplingAndScoring(SamplingConfig, ScoringConfig):
 
 
 def evaluate_loss(
-    actor: Any,
-    data: Any,
+    actor: Actor | PreparedModel,
+    data: Data,
     *,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     strategy: Strategy | None = None,
     micro_batch_tokens: int = TrainConfig.micro_batch_tokens,
     **settings: Any,
@@ -61,15 +63,15 @@ def evaluate_loss(
     for groups in _in_slices(rows, models):
         sums += (-_scores(actor, groups, strategy, micro_batch_tokens)).tolist()
         counts += Batch(groups).lengths.tolist()
-    return _named(loss=pooled_mean(sums, counts)) | {"rows": len(rows), "tokens": sum(counts)}
+    return _with_intervals(loss=pooled_mean(sums, counts)) | {"rows": len(rows), "tokens": sum(counts)}
 
 
 def evaluate_pairs(
-    model: Any,
-    data: Any,
+    model: Scorer | PreparedModel,
+    data: Data,
     *,
-    tokenizer: Any,
-    reference: Any = None,
+    tokenizer: PreTrainedTokenizerBase,
+    reference: Actor | PreparedModel | None = None,
     strategy: Strategy | None = None,
     micro_batch_tokens: int = TrainConfig.micro_batch_tokens,
     **settings: Any,
@@ -88,15 +90,15 @@ def evaluate_pairs(
             scores = policy - frozen
         margins += (scores[0::2] - scores[1::2]).tolist()
     accuracy = proportion(float(wins(torch.tensor(margins)).sum()), len(rows))
-    return _named(accuracy=accuracy, margin=pooled_mean(margins, [1] * len(rows))) | {"rows": len(rows)}
+    return _with_intervals(accuracy=accuracy, margin=pooled_mean(margins, [1] * len(rows))) | {"rows": len(rows)}
 
 
 def evaluate_reward(
-    actor: Any,
-    data: Any,
+    actor: Actor | PreparedModel,
+    data: Data,
     reward: Any,
     *,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     strategy: Strategy | None = None,
     reward_weights: Sequence[float] = (),
     **settings: Any,
@@ -121,14 +123,20 @@ def evaluate_reward(
         raise CoachError(f"no reward applies to any of the {drawn} samples: all got None, or were skipped")
     lengths = {"response_length": tokens / drawn, "truncated_share": truncated / drawn}
     return (
-        _named(reward=pooled_mean(sums, counts))
+        _with_intervals(reward=pooled_mean(sums, counts))
         | lengths
         | {"left_out": drawn - sum(counts), **failures, "rows": len(prompts)}
     )
 
 
 def evaluate_similarity(
-    actor: Any, data: Any, embedder: Any, *, tokenizer: Any, strategy: Strategy | None = None, **settings: Any
+    actor: Actor | PreparedModel,
+    data: Data,
+    embedder: Any,
+    *,
+    tokenizer: PreTrainedTokenizerBase,
+    strategy: Strategy | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """The mean cosine `similarity` of sampled responses and each row's last reply.
 
@@ -138,29 +146,34 @@ def evaluate_similarity(
     rows = _load(data, tokenizer, config, strategy, {"actor": actor}, pairs=False)
     world, sums, truncated = world_and_seed(strategy)[0], list[float](), 0
     for numbers in slices(len(rows)):
-        prompts = [_last_reply_apart(rows[number], tokenizer) for number in numbers]
+        prompts = [_split_last_reply(rows[number], tokenizer) for number in numbers]
         drawn = responses(actor, prompts, tokenizer, config, strategy, first_draw=numbers.start)
         samples = [sample for group in drawn for sample in group]
         pairs = [(str(sample.text), sample.prompt.columns["target"]) for sample in samples]
         truncated += sum(not sample.finished for sample in samples)
         cosines = world.once(partial(_cosines, embedder, pairs))
         sums += cosines.view(-1, config.num_samples).sum(dim=1).tolist()
-    similarity = _named(similarity=pooled_mean(sums, [config.num_samples] * len(rows)))
+    similarity = _with_intervals(similarity=pooled_mean(sums, [config.num_samples] * len(rows)))
     return similarity | {"truncated_share": truncated / (len(rows) * config.num_samples), "rows": len(rows)}
 
 
 def _load(
-    data: Any, tokenizer: Any, config: DataConfig, strategy: Strategy | None, models: Mapping[str, Any], pairs: bool
+    data: Data,
+    tokenizer: PreTrainedTokenizerBase,
+    config: DataConfig,
+    strategy: Strategy | None,
+    models: Mapping[str, Scorer | PreparedModel],
+    pairs: bool,
 ) -> Rows[Group]:
     seed = world_and_seed(strategy)[1]
     return load_groups(data, None, tokenizer, config, seed=seed, pairs=pairs, limit=shortest_limit(models.values()))[0]
 
 
-def _in_slices(rows: Rows[Group], models: Mapping[str, Any]) -> Iterator[list[Group]]:
+def _in_slices(rows: Rows[Group], models: Mapping[str, Scorer | PreparedModel]) -> Iterator[list[Group]]:
     return (readable(rows[numbers.start : numbers.stop], models) for numbers in slices(len(rows)))
 
 
-def _scores(model: Any, groups: list[Group], strategy: Strategy | None, budget: int) -> Tensor:
+def _scores(model: Scorer | PreparedModel, groups: list[Group], strategy: Strategy | None, budget: int) -> Tensor:
     """[completions] A reward model's scores, or an actor's log-likelihoods."""
     outputs = torch.cat(score(model, groups, world_and_seed(strategy)[0], budget))
     if not outputs.isfinite().all():
@@ -169,7 +182,7 @@ def _scores(model: Any, groups: list[Group], strategy: Strategy | None, budget: 
     return sum_per_completion(outputs * batch.weights, batch.lengths.tolist()) if model.per_token else outputs
 
 
-def _last_reply_apart(group: Group, tokenizer: Any) -> Prompt:
+def _split_last_reply(group: Group, tokenizer: PreTrainedTokenizerBase) -> Prompt:
     """What stands before the last run of trained tokens, with the text of that run as its `target`."""
     reply = group.continuations[0]
     end = reply.trained[-1] + 1
@@ -182,8 +195,8 @@ def _last_reply_apart(group: Group, tokenizer: Any) -> Prompt:
 def _cosines(embedder: Any, pairs: list[tuple[str, str]]) -> Tensor:
     # Every summary starts with the same mark, which would make any two look alike.
     sides = ([text.strip().removeprefix(MARK) for text in side] for side in zip(*pairs, strict=True))
-    written, wanted = (torch.as_tensor(embedder.encode(side)).float().cpu() for side in sides)
-    return torch.cosine_similarity(written, wanted)
+    sampled, targets = (torch.as_tensor(embedder.encode(side)).float().cpu() for side in sides)
+    return torch.cosine_similarity(sampled, targets)
 
 
 # 95% confidence intervals, for rows that are drawn independently.
@@ -211,7 +224,7 @@ def pooled_mean(sums: Sequence[float], counts: Sequence[int]) -> Estimate:
     return mean, [mean - half, mean + half]
 
 
-def _named(**estimates: Estimate) -> dict[str, Any]:
+def _with_intervals(**estimates: Estimate) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for name, (value, interval) in estimates.items():
         results |= {name: value, f"{name}_interval": interval}

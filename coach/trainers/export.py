@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from coach.config.model import ExportDtype, loading_from, source_of
 from coach.data import Encoder
@@ -69,9 +70,8 @@ def export_model(
 
     @contextmanager
     def staging(path: Path) -> Iterator[Path]:
-        with (model_files.staging_into if path.exists() else files.replacing)(
-            path
-        ) as staged:  # a mount point cannot be replaced
+        # An existing folder is filled in place, since it may be a mount point, which cannot be replaced.
+        with model_files.staging_into(path) if path.exists() else files.replacing(path) as staged:
             yield staged
             add_card(staged)
             if changes:
@@ -83,7 +83,7 @@ def export_model(
 
 
 @stored.keeping()  # the base stays in its files, and is merged a few layers at a time
-def _from_adapter(folder: Path) -> tuple[Scorer, Any, list[str]]:
+def _from_adapter(folder: Path) -> tuple[Scorer, PreTrainedTokenizerBase | None, list[str]]:
     tokenizer, record = loading.load_tokenizer(folder), adapter.record_of(folder)
     if loading.only_scores(folder):
         scorer: Scorer = RewardModel(*loading.load_body_and_head(folder, check_base=False))
@@ -91,8 +91,8 @@ def _from_adapter(folder: Path) -> tuple[Scorer, Any, list[str]]:
         scorer = Actor(loading.load_language_model(folder, check_base=False), lora_train_tokens=[])
         if tokenizer.chat_template:  # the base may never have ended a turn as this template does
             scorer.add_stop_ids(Encoder(tokenizer).stop_ids)
-    if not record and (earlier := _checkpoint_beside(folder)):
-        return scorer, tokenizer, _changes_since_first_release(scorer, *earlier)
+    if not record and (saved := _checkpoint_beside(folder)):
+        return scorer, tokenizer, _changes_since_first_release(scorer, *saved)
     return scorer, tokenizer, _changes(scorer, record.get("weights", {}), record.get("settings", {}))
 
 
@@ -103,7 +103,7 @@ def _changes(scorer: Scorer, weights: Mapping[str, str], settings: Mapping[str, 
 
 
 def _changes_since_first_release(scorer: Scorer, manifest: checkpoint.Manifest, role: str) -> list[str]:
-    """Its checkpoints have only the fingerprint of all that a run started from."""
+    """As `_changes`. The first release stored no fingerprint of the base, only one of all the starting weights."""
     identity, described = manifest.state["identity"], manifest.models[role].description
     config = type(scorer.model.config).from_dict(json.loads(described["config"]))
     changes = _changes(scorer, {}, origin.result_settings(config))
@@ -154,7 +154,7 @@ def _find(source: Path, best: bool) -> tuple[Path, checkpoint.Manifest]:
 @stored.keeping()
 def _from_checkpoint(
     source: Path, path: Path, manifest: checkpoint.Manifest, role: str
-) -> tuple[Scorer, Any, list[str]]:
+) -> tuple[Scorer, PreTrainedTokenizerBase | None, list[str]]:
     if role not in manifest.models:
         raise CoachError(f"{path} has no {role}; it has {', '.join(manifest.models)}")
     saved = manifest.models[role]
@@ -162,10 +162,10 @@ def _from_checkpoint(
     with checkpoint.TensorReader(path, saved) as reader:
         for name, weight in weights.items():
             reader.read_into(weight.view(-1), name, checkpoint.WEIGHT, 0)
-    described, given = saved.description, source_of(source)
-    if described["trains_all"] and not (given.base or given.revision):
+    described, options = saved.description, source_of(source)
+    if described["trains_all"] and not (options.base or options.revision):
         base = described["base"]  # it may be gone, since the checkpoint has all weights
-    elif described["base"] or given.base:
+    elif described["base"] or options.base:
         base = adapter.resolve_base(source, described["base"])
     else:
         raise CoachError("only a part of this model trained, and the rest was never saved: resume the run to export it")

@@ -1,4 +1,4 @@
-"""What a run says as it opens and as it closes."""
+"""The messages that a run prints at its start and at its end."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,14 +14,16 @@ from coach.runs.command import resume_command
 from coach.runs.folder import RunFolder
 from coach.runs.settings import shown
 from coach.strategies.prepared import unwrap
-from coach.trainers.identity import listed
-from coach.trainers.starting import Earlier, Position, Start
+from coach.trainers.identity import format_changes
+from coach.trainers.starting import Position, StartPlan, StoredRun
 
-_FEWEST_STEPS = 5
-"""At each end of a run, to judge it by its training metrics."""
+_MIN_STEPS = 5
+"""How many of a run's first and last steps are needed to compare their training metrics."""
 
 
-def opening(trainer: TrainerView, data: Mapping[str, Rows[Any]], earlier: Earlier, start: Start) -> Iterator[str]:
+def opening(
+    trainer: TrainerView, data: Mapping[str, Rows[Any]], previous: StoredRun, start: StartPlan
+) -> Iterator[str]:
     """The models that train, the data, the run's length and strategy, and any checkpoint that it starts from."""
     for role, optimizer in trainer.optimizers.items():
         model, engine = unwrap(trainer.models[role]).model, optimizer.engine
@@ -34,16 +36,16 @@ def opening(trainer: TrainerView, data: Mapping[str, Rows[Any]], earlier: Earlie
     steps = "1 step" if trainer.total_steps == 1 else f"{trainer.total_steps:,} steps"
     where = f"on {strategy.world_size} x {strategy.device.type}" + (f", into {output}" if output else "")
     yield f"{steps} under {strategy.name}, in {strategy.precision}, {where}"
-    if earlier.source:
-        yield f"Resuming from {earlier.source if earlier.own else f'step {trainer.step} of resume_from'}"
+    if previous.source:
+        yield f"Resuming from {previous.source if previous.resumes else f'step {trainer.step} of resume_from'}"
     if start.accepted:
-        yield f"Going on with changes in {listed(start.accepted)}"
+        yield f"Going on with changes in {format_changes(start.accepted)}"
     if "data" in start.accepted and start.position and start.position.draws.get("data"):
         yield f"It keeps its place in the data, row {start.position.draws['data']:,}. A fork would start a new pass"
-    yield from way_on(output, "If it ends early, to go on")  # a kill leaves no time to say so
+    yield from resume_hint(output, "If it ends early, to go on")  # a kill leaves no time to say so
 
 
-def way_on(output: str | None, lead: str = "To go on") -> Iterator[str]:
+def resume_hint(output: str | None, lead: str = "To go on") -> Iterator[str]:
     """The command that resumes the run in `output`. A pipeline says that for its stages."""
     if output and RunFolder(output).outermost() == Path(output):
         yield f"{lead}: {resume_command(output) or f'run it again with the output {output}'}"
@@ -62,7 +64,7 @@ def after_error(step: int, saved: int | None, output: str | None, why_not: str) 
         lost = f", since {why_not}" if why_not and (saved or 0) < step else ""
         left = "It has no checkpoint" if saved is None else f"Its latest checkpoint is that of step {saved}"
         yield f"The run ends on an error after step {step}. {left}{lost}."
-        yield from way_on(output, "To go on (after a change to code, data or settings, add --accept_changes)")
+        yield from resume_hint(output, "To go on (after a change to code, data or settings, add --accept_changes)")
 
 
 def no_update(role: str, position: Position, precision: str, online: bool) -> str:
@@ -108,7 +110,7 @@ def _training_regression(rows: list[dict[str, Any]]) -> Iterator[str]:
     """Batches differ, so only a change of three standard errors counts."""
     name, sign = ("reward", 1) if any("reward" in row for row in rows) else ("loss", -1)
     values = [row[name] for row in rows if row.get(name) is not None]
-    if len(values) >= 2 * (count := max(_FEWEST_STEPS, len(values) // 10)):
+    if len(values) >= 2 * (count := max(_MIN_STEPS, len(values) // 10)):
         before, after = values[:count], values[-count:]
         if sign * (fmean(before) - fmean(after)) > 3 * math.sqrt((variance(before) + variance(after)) / count):
             yield (

@@ -1,4 +1,4 @@
-"""Runs that the first release stored. They go on with its defaults, and adopt the fingerprints that it never took."""
+"""Runs that the first release stored. They resume with its defaults, and adopt the fingerprints it did not store."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,8 +6,8 @@ from dataclasses import MISSING, fields, replace
 from typing import Any, TypeVar
 
 from coach.config.base import shared_values
+from coach.config.parsing import default_of
 from coach.config.training import FREE_ON_RESUME, TrainConfig
-from coach.config.values import default_of
 from coach.errors import CoachError
 from coach.plugins import is_plugin
 from coach.rewards.models import is_classifier
@@ -24,7 +24,7 @@ from coach.trainers.identity import (
     TRAINING,
     WEIGHTS,
     Identity,
-    without_places,
+    without_paths,
 )
 
 C = TypeVar("C", bound=TrainConfig)
@@ -32,12 +32,12 @@ C = TypeVar("C", bound=TrainConfig)
 CORRECTED = "the corrected "
 """Starts the name of an entry that stands for a result which this release gives differently."""
 
-_NEVER_TAKEN = (BASE, CONFIG, TRAINING, CODE, ARGUMENTS, "version", "the chat template", f"{WEIGHTS}tools")
+_NOT_STORED_THEN = (BASE, CONFIG, TRAINING, CODE, ARGUMENTS, "version", "the chat template", f"{WEIGHTS}tools")
 _CORRECTED_RULES = ("gsm8k", "math", "kk")
 
 
-def is_older(identity: Mapping[str, Any]) -> bool:
-    """Whether an earlier release stored it."""
+def is_from_first_release(identity: Mapping[str, Any]) -> bool:
+    """Whether the first release, which wrote no version, stored this identity."""
     return "version" not in identity
 
 
@@ -46,14 +46,16 @@ def with_stored_defaults(config: C) -> C:
     record = None
     with suppress(CoachError):  # the run says what is wrong with its folder when it opens it
         record = RunFolder(config.output).record() if config.output else None
-    defaults, today = defaults_of(record, config) if record else {}, _field_defaults(config)
-    wanted = {name: value for name, value in defaults.items() if name in today and getattr(config, name) == today[name]}
-    return replace(config, **wanted) if wanted else config
+    defaults, current = defaults_of(record, config) if record else {}, _field_defaults(config)
+    changes = {
+        name: value for name, value in defaults.items() if name in current and getattr(config, name) == current[name]
+    }
+    return replace(config, **changes) if changes else config
 
 
 def defaults_of(record: Mapping[str, Any], config: TrainConfig) -> dict[str, Any]:
     """The settings whose defaults have changed since the run of `record` began, with the values that it has."""
-    if not is_older(stored := record["identity"]):
+    if not is_from_first_release(stored := record["identity"]):
         return record.get("defaults", {})
     # A rate that was not given was the full model's under LoRA too, and a failed episode had a reward.
     defaults = {name: stored[name] for name in ("lr", "sft_lr", "error_penalty") if name in stored}
@@ -71,16 +73,16 @@ def migrated(
     stored: Identity, current: Identity, config: TrainConfig, free: frozenset[str] = FREE_ON_RESUME
 ) -> Identity:
     """The identity `stored` as this release would have stored it. `current` is that of the run that meets it."""
-    if not is_older(stored):
+    if not is_from_first_release(stored):
         return stored
     # A setting that it did not know had what is now the default, unless `defaults_of` says otherwise.
     known = (
         as_stored(_field_defaults(config))
-        | without_places(stored, free - {"data", "ptx_data", "worked_example"})
+        | without_paths(stored, free - {"data", "ptx_data", "worked_example"})
         | defaults_of({"identity": stored}, config)
     )
     identity = {name: value for name, value in known.items() if name in current or name.startswith(WEIGHTS)}
-    identity |= {name: value for name, value in current.items() if name.startswith(_NEVER_TAKEN)}
+    identity |= {name: value for name, value in current.items() if name.startswith(_NOT_STORED_THEN)}
     identity |= {name: current[name] for name in FILE_SETTINGS if stored.get(name) and isinstance(current[name], list)}
     rewards = current.get("reward") or []
     before = identity.get("reward") or rewards  # the rewards of `tools` were not always named
@@ -92,12 +94,11 @@ def migrated(
     return identity
 
 
-def way_to_go_on(config: TrainConfig) -> str:
-    """The command that goes on under `config`. The run's config.yaml may name what has moved or is refused by now."""
+def migration_command(config: TrainConfig) -> str:
+    """The command that resumes under `config`. The run's config.yaml may name what has moved or is refused by now."""
     folder = RunFolder(str(config.output))
-    name = (
-        "migrated.yaml" if folder.outermost() == folder.path else "config.yaml"
-    )  # a pipeline has just written its own
+    # An agent pipeline has just rewritten its config.yaml, so its stages need no second file.
+    name = "migrated.yaml" if folder.outermost() == folder.path else "config.yaml"
     if (command := resume_command(folder.outermost(), "--accept_changes", config=name)) and name != "config.yaml":
         folder.write_settings(name, shared_values(config, type(config)))
     return command or "run it again with accept_changes=True"

@@ -21,7 +21,7 @@ from coach.rollouts import ExperienceMaker
 from coach.rollouts.responders import EpisodeResponder
 from coach.rollouts.statistics import RolloutWarnings, by_source, mean, sample_row, summarise, summarise_tokens
 from coach.sampling import Sampler
-from coach.trainers.identity import CODE, Identity, digest, of_code, of_model, without_places
+from coach.trainers.identity import CODE, Identity, code_identity, digest, model_identity, without_paths
 from coach.trainers.sources import Evaluation, Source
 
 if TYPE_CHECKING:
@@ -104,17 +104,17 @@ class RolloutSource(Source):
         env, config, world = self.maker.env, self._config, self._trainer.world
         rewards = self.maker.rewards if env is None else rewards_of(env)
         if env is None:
-            entries = of_code("reward", list(rewards), world)
+            entries = code_identity("reward", list(rewards), world)
         else:
-            entries = of_code("env", env, world, arguments=not getattr(config, "env_args", None))
+            entries = code_identity("env", env, world, arguments=not getattr(config, "env_args", None))
             if rewards:  # the environment `tools`, which puts the functions' docstrings into the prompt
                 entries[CODE + "env"] = digest([entries[CODE + "env"], getattr(env(), "tools", None)])
             entries["the chat template"] = digest(getattr(self._trainer.export_tokenizer, "chat_template", None))
             for number, reward in enumerate(rewards):  # those of other runs are among the trainer's models
-                entries |= {} if reward.model is None else of_model(f"tools' reward {number}", reward.model)
+                entries |= {} if reward.model is None else model_identity(f"tools' reward {number}", reward.model)
         specs = getattr(config, "reward", None) or [reward.name for reward in rewards]
         names = [spec if reward.model is None else "model" for spec, reward in zip(specs, rewards, strict=True)]
-        return entries | without_places({"reward": names})
+        return entries | without_paths({"reward": names})
 
     def has_signal(self) -> bool:
         """Ties teach nothing, unless the loss has another aim or the reference lies elsewhere."""

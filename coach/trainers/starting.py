@@ -12,13 +12,13 @@ from coach.runs.folder import RunFolder
 from coach.strategies.checkpointing import check_fits, first_intact
 from coach.strategies.prepared import PreparedOptimizer
 from coach.strategies.world import World
-from coach.trainers.identity import BASE, CODE, CONFIG, TRAINING, WEIGHTS, Identity, differing, listed
-from coach.trainers.migration import CORRECTED, is_older, migrated, way_to_go_on
+from coach.trainers.identity import BASE, CODE, CONFIG, TRAINING, WEIGHTS, Identity, format_changes, identity_changes
+from coach.trainers.migration import CORRECTED, is_from_first_release, migrated, migration_command
 
 
 @dataclass
 class Position:
-    """Where the last step left the run. Randomness is keyed, so nothing more is needed to go on from there."""
+    """Where the last step left the run. Randomness is keyed, so nothing more is needed to resume from there."""
 
     step: int = 0
     timestep: int | None = None
@@ -52,22 +52,22 @@ class RunLength(Protocol):
 
 
 @dataclass(frozen=True)
-class Earlier:
-    """What is on the disk: the `record` of an earlier start in the run's folder, and the checkpoint to go on from."""
+class StoredRun:
+    """What is on the disk: the `record` of an earlier start in the run's folder, and the checkpoint to start from."""
 
     record: dict[str, Any] | None = None
     source: Path | None = None
     manifest: checkpoint.Manifest | None = None
-    own: bool = False
+    resumes: bool = False
     """Whether that checkpoint is the run's own, and not one that it forks from."""
 
     @classmethod
-    def find(cls, folder: RunFolder | None, resume_from: str | Path | None, world: World) -> "Earlier":
+    def find(cls, folder: RunFolder | None, resume_from: str | Path | None, world: World) -> "StoredRun":
         """Every rank calls it, once the folder is locked."""
-        record, own = world.once(lambda: _own_work(folder, resume_from)) if folder else (None, [])
-        if not (paths := own or (resume_from and world.once(lambda: checkpoint.candidates(Path(resume_from))))):
+        record, checkpoints = world.once(lambda: _existing_work(folder, resume_from)) if folder else (None, [])
+        if not (paths := checkpoints or (resume_from and world.once(lambda: checkpoint.candidates(Path(resume_from))))):
             return cls(record)
-        return cls(record, *first_intact(paths, world), own=bool(own))
+        return cls(record, *first_intact(paths, world), resumes=bool(checkpoints))
 
     @property
     def state(self) -> dict[str, Any]:
@@ -76,12 +76,12 @@ class Earlier:
 
     @property
     def identity(self) -> Identity:
-        """That of the run which is resumed or forked, if any is."""
+        """The identity of the run which is resumed or forked, if any is."""
         return (self.record or self.state).get("identity", {})
 
 
 @dataclass(frozen=True)
-class Start:
+class StartPlan:
     """Where a run starts."""
 
     schedule: range
@@ -93,8 +93,8 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Starter:
-    """Decides how a run goes on from what is on the disk. It loads nothing, and talks to no other rank."""
+class StartPlanner:
+    """Decides whether a run resumes, forks or starts anew. It loads nothing, and talks to no other rank."""
 
     config: TrainConfig
     length: RunLength
@@ -103,14 +103,14 @@ class Starter:
     sources: Mapping[str, str]
     """By the name of each model, where it was loaded from."""
 
-    def start(self, earlier: Earlier) -> Start:
+    def start(self, previous: StoredRun) -> StartPlan:
         """Refuses a start that would lose work, go on with something else than was trained, or make no update."""
-        if earlier.own:
-            start = self._resume(earlier)
+        if previous.resumes:
+            start = self._resume(previous)
         else:
-            changed = self._changes(earlier.identity) if earlier.record else {}
-            check_changes(changed, earlier.identity, self.config)
-            start = self._fork(earlier) if earlier.source else Start(range(self._end(Position())))
+            changed = self._changes(previous.identity) if previous.record else {}
+            check_changes(changed, previous.identity, self.config)
+            start = self._fork(previous) if previous.source else StartPlan(range(self._end(Position())))
             start = replace(start, accepted={**changed, **start.accepted})
         self._check_rates(start)
         return start
@@ -119,22 +119,21 @@ class Starter:
         return max(position.step, self.length.last_step(position))
 
     def _changes(self, stored: Identity) -> dict[str, str]:
-        changed = differing(migrated(stored, self.identity, self.config), self.identity)
+        changed = identity_changes(migrated(stored, self.identity, self.config), self.identity)
         return changed | {name: name for name in changed if name.startswith(CORRECTED)}
 
-    def _resume(self, earlier: Earlier) -> Start:
-        record, position, output = earlier.record, self._position(earlier), self.config.output
+    def _resume(self, previous: StoredRun) -> StartPlan:
+        record, position, output = previous.record, self._position(previous), self.config.output
         assert record is not None
-        changed, schedule = (
-            self._changes(record["identity"]),
-            range(record.get("schedule_start", 0), record["schedule_end"]),
-        )
+        changed = self._changes(record["identity"])
+        schedule = range(record.get("schedule_start", 0), record["schedule_end"])
         if self._end(position) == position.step:  # a correction cannot change what is done
             # With epochs, other data asks for a new pass.
-            moot = (CORRECTED, "data") if is_older(record["identity"]) and not self.length.in_epochs else CORRECTED
-            changed = {name: text for name, text in changed.items() if not name.startswith(moot)}
+            ignores_data = is_from_first_release(record["identity"]) and not self.length.in_epochs
+            irrelevant = (CORRECTED, "data") if ignores_data else CORRECTED
+            changed = {name: text for name, text in changed.items() if not name.startswith(irrelevant)}
         check_changes(changed, record["identity"], self.config)
-        check_fits(*_checkpoint_of(earlier), self.optimizers)
+        check_fits(*_checkpoint_of(previous), self.optimizers)
         finished = record["finished_at"] == position.step
         if "data" in changed and (finished or (self._end(position) == position.step and not position.unlogged)):
             position = self._onto_new_rows(position)
@@ -158,16 +157,17 @@ class Starter:
                 f"{output} holds the model of step {exported}, which this run would replace and could not write "
                 f"again, since its latest checkpoint is of step {position.step}: move that model away, or fork the run"
             )
-        return Start(schedule, position, changed, finished=finished and end == position.step)
+        return StartPlan(schedule, position, changed, finished=finished and end == position.step)
 
-    def _fork(self, earlier: Earlier) -> Start:
-        source, manifest = _checkpoint_of(earlier)
+    def _fork(self, previous: StoredRun) -> StartPlan:
+        source, manifest = _checkpoint_of(previous)
         check_fits(source, manifest, self.optimizers)
-        stored, before = migrated(manifest.state["identity"], self.identity, self.config), self._position(earlier)
-        if (changed := self._unasked_changes(stored, earlier)) and not self.config.accept_changes:
+        stored, before = migrated(manifest.state["identity"], self.identity, self.config), self._position(previous)
+        if (changed := self._unintended_changes(stored, previous)) and not self.config.accept_changes:
             raise CoachError(
-                f"the run of {source} and this fork differ in {listed(changed)}. Give the models and the code that "
-                "it was trained with, or add --accept_changes. To start a new stage, give its model as pretrain"
+                f"the run of {source} and this fork differ in {format_changes(changed)}. Give the models and the "
+                "code that it was trained with, or add --accept_changes. To start a new stage, give its model as "
+                "pretrain"
             )
         # A fork has evaluations and logs of its own, and its steps may be of another size.
         position = Position(before.step, draws=before.draws, offset=before.offset)
@@ -184,23 +184,24 @@ class Starter:
                 f"{source} is at step {position.step}, and this run ends at step {end}. With resume_from, steps are "
                 "counted from the checkpoint's: ask for more, or export the checkpoint and give that as pretrain"
             )
-        return Start(
+        return StartPlan(
             range(position.step if new_rows else manifest.state.get("schedule_start", 0), end), position, changed
         )
 
-    def _unasked_changes(self, stored: Identity, earlier: Earlier) -> dict[str, str]:
-        """A fork may name other models and code. What has changed under the same name was not asked for."""
-        saved, named = _checkpoint_of(earlier)[1].models, earlier.state.get("sources", {})
+    def _unintended_changes(self, stored: Identity, previous: StoredRun) -> dict[str, str]:
+        """A fork may name other models and code. What has changed under the same name is likely a mistake."""
+        saved, named = _checkpoint_of(previous)[1].models, previous.state.get("sources", {})
         entries = [CODE + name for name in self.identity if stored.get(name) == self.identity[name]]
-        learners = dict(zip(self.sources, self.optimizers, strict=False))
-        for name, place in self.sources.items():
-            if name in learners:  # the checkpoint replaces the weights that train, and no others
-                frozen = [] if saved[learners[name]].description["trains_all"] else [BASE + name, WEIGHTS + name]
-                entries += [CONFIG + name, *(frozen[1:] if is_older(earlier.state["identity"]) else frozen[:1])]
-            elif place and place == named.get(name):
+        roles = dict(zip(self.sources, self.optimizers, strict=False))
+        for name, path in self.sources.items():
+            if name in roles:  # the checkpoint replaces the weights that train, and no others
+                entries.append(CONFIG + name)
+                if not saved[roles[name]].description["trains_all"]:
+                    entries.append((WEIGHTS if is_from_first_release(previous.state["identity"]) else BASE) + name)
+            elif path and path == named.get(name):
                 entries += [CONFIG + name, BASE + name]
         both = [name for name in entries if name in stored and name in self.identity]
-        changed = differing({name: stored[name] for name in both}, {name: self.identity[name] for name in both})
+        changed = identity_changes({name: stored[name] for name in both}, {name: self.identity[name] for name in both})
         # Another trainer is another stage, whose reference would be the checkpoint's model and not pretrain.
         starts = [
             [self.identity.get(kind + name) for kind in (WEIGHTS, TRAINING)] for name in ("pretrain", "reference")
@@ -209,15 +210,15 @@ class Starter:
             changed["trainer"] = "the trainer, so that the reference would be pretrain and not the checkpoint's model"
         return changed
 
-    def _position(self, earlier: Earlier) -> Position:
-        stored = earlier.state["position"]
+    def _position(self, previous: StoredRun) -> Position:
+        stored = previous.state["position"]
         return Position(**{"updates": dict.fromkeys(self.optimizers, stored["step"])} | stored)
 
     def _onto_new_rows(self, position: Position) -> Position:
         return self._recounted(replace(position, draws=position.draws | {"data": 0}))
 
     def _recounted(self, position: Position) -> Position:
-        """Epochs count rows, and the steps so far drew other ones or another number."""
+        """Epochs count rows, so after a change of data or batch size, offset the steps taken so far."""
         offset = position.step - self.length.steps_for(position.draws.get("data", 0))
         return replace(position, timestep=None, offset=offset)
 
@@ -226,7 +227,7 @@ class Starter:
             self.config.schedule_of(role).lr_factor(step - schedule.start, len(schedule)) for role in self.optimizers
         ]
 
-    def _check_rates(self, start: Start) -> None:
+    def _check_rates(self, start: StartPlan) -> None:
         position, (role, optimizer) = start.position or Position(), next(iter(self.optimizers.items()))
         steps = range(position.step, self._end(position))
         if steps and not any(group["lr"] for group in optimizer.param_groups):
@@ -238,15 +239,15 @@ class Starter:
             )
 
 
-def check_changes(changed: Mapping[str, str], stored: Identity, config: TrainConfig, instead: str = "") -> None:
-    """Refuse to go on in the run's folder with what has `changed`, unless that is accepted."""
+def check_changes(changed: Mapping[str, str], stored: Identity, config: TrainConfig, alternative: str = "") -> None:
+    """Refuse to resume in the run's folder with what has `changed`, unless that is accepted."""
     output = RunFolder(str(config.output)).outermost()
     if not changed or (config.accept_changes and "trainer" not in changed):
         return
-    problem = f"the run in {output} and this one differ in {listed(changed)}"
+    problem = f"the run in {output} and this one differ in {format_changes(changed)}"
     if "trainer" in changed:
         raise CoachError(f"{problem}. Give a new output, and that run's model as pretrain, or fork it with resume_from")
-    if is_older(stored) and all(
+    if is_from_first_release(stored) and all(
         name.endswith(("data", "chat template")) or name.startswith(CORRECTED) for name in changed
     ):
         effect = "would not end as it would have. To go on"
@@ -254,26 +255,26 @@ def check_changes(changed: Mapping[str, str], stored: Identity, config: TrainCon
             effect = "would not end as it did. It is finished, and its model can be used as it is. To train further"
         raise CoachError(
             f"{problem}. An earlier release began it, and this one reads data and grades answers more exactly, so it "
-            f"{effect} with its weights, moments and step: {way_to_go_on(config)}"
+            f"{effect} with its weights, moments and step: {migration_command(config)}"
         )
-    instead = instead or f"fork it: give a new output, and resume_from {output}"
+    alternative = alternative or f"fork it: give a new output, and resume_from {output}"
     raise CoachError(
         f"{problem}. Add --accept_changes (in Python, accept_changes=True) to go on with that, go back to what it had, "
-        f"or {instead}"
+        f"or {alternative}"
     )
 
 
-def _checkpoint_of(earlier: Earlier) -> tuple[Path, checkpoint.Manifest]:
-    assert earlier.source is not None and earlier.manifest is not None
-    return earlier.source, earlier.manifest
+def _checkpoint_of(previous: StoredRun) -> tuple[Path, checkpoint.Manifest]:
+    assert previous.source is not None and previous.manifest is not None
+    return previous.source, previous.manifest
 
 
-def _own_work(folder: RunFolder, resume_from: str | Path | None) -> tuple[dict[str, Any] | None, list[Path]]:
+def _existing_work(folder: RunFolder, resume_from: str | Path | None) -> tuple[dict[str, Any] | None, list[Path]]:
     """The record of an earlier start, and its checkpoints, the latest first."""
-    record, own = folder.record(), list(checkpoint.find(folder.checkpoints).values())
+    record, checkpoints = folder.record(), list(checkpoint.find(folder.checkpoints).values())
     if record is None:
-        return None, own
-    if not own and (record["finished_at"] is not None or folder.holds_model()):
+        return None, checkpoints
+    if not checkpoints and (record["finished_at"] is not None or folder.holds_model()):
         ended = "is finished" if record["finished_at"] is not None else "has written a model"
         raise CoachError(
             f"the run in {folder.path} {ended}, and cannot go on since its checkpoints are gone. To train further, "
@@ -281,7 +282,7 @@ def _own_work(folder: RunFolder, resume_from: str | Path | None) -> tuple[dict[s
         )
     source = record["forked_from"]
     has_moved = source and not Path(source).exists()
-    expected = [Path(path).resolve() for path in (folder.path, folder.checkpoints, *own[:1], source) if path]
+    expected = [Path(path).resolve() for path in (folder.path, folder.checkpoints, *checkpoints[:1], source) if path]
     if resume_from and not has_moved and Path(resume_from).resolve() not in expected:
         raise CoachError(f"{folder.path} holds a run already: give a new output to fork from {resume_from}")
-    return record, own
+    return record, checkpoints

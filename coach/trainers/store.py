@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from coach.config.base import shared_values
 from coach.config.model import ExportConfig
@@ -23,20 +24,24 @@ from coach.strategies import model_files
 from coach.strategies.checkpointing import first_intact, load_checkpoint, save_checkpoint
 from coach.strategies.prepared import PreparedModel, PreparedOptimizer, unwrap
 from coach.strategies.world import World
-from coach.trainers.identity import Identity, differing, listed
-from coach.trainers.migration import defaults_of, is_older, migrated
-from coach.trainers.starting import Earlier, Position, Start
+from coach.trainers.identity import Identity, format_changes, identity_changes
+from coach.trainers.migration import defaults_of, is_from_first_release, migrated
+from coach.trainers.starting import Position, StartPlan, StoredRun
 
 
 class RunStore:
     """Every rank calls every method. Without `config.output` there is no folder, and only checkpoints asked for."""
 
     def __init__(
-        self, config: TrainConfig, world: World, optimizers: Mapping[str, PreparedOptimizer], tokenizer: Any
+        self,
+        config: TrainConfig,
+        world: World,
+        optimizers: Mapping[str, PreparedOptimizer],
+        tokenizer: PreTrainedTokenizerBase | None,
     ) -> None:
         self.folder = RunFolder(config.output) if config.output else None
         self.saved_step: int | None = None
-        """That of the latest checkpoint in the run's folder."""
+        """The step of the latest checkpoint in the run's folder."""
         self._config, self._world, self._optimizers, self._tokenizer = config, world, optimizers, tokenizer
         self._model = PreparedModel(next(iter(optimizers.values())).engine)
         self._exports = model_files.folders_of(self._model, config)
@@ -45,33 +50,38 @@ class RunStore:
         self._kept_masters: list[Tensor] = []
         self._rewound = False
 
-    def find(self, resume_from: str | Path | None) -> Earlier:
-        """Lock the folder, and find the checkpoint to go on from."""
+    def find(self, resume_from: str | Path | None) -> StoredRun:
+        """Lock the folder, and find the checkpoint to start from."""
         if self.folder:
             self._world.once(self.folder.lock)
         self._forked_from = str(Path(resume_from).resolve()) if resume_from else None
-        return Earlier.find(self.folder, resume_from, self._world)
+        return StoredRun.find(self.folder, resume_from, self._world)
 
     def open(
-        self, earlier: Earlier, start: Start, settings: dict[str, Any], identity: Identity, sources: Mapping[str, str]
+        self,
+        previous: StoredRun,
+        start: StartPlan,
+        settings: dict[str, Any],
+        identity: Identity,
+        sources: Mapping[str, str],
     ) -> None:
-        """Load that checkpoint, and write the settings. `identity` and `sources` are as a `Starter` has them."""
+        """Load that checkpoint, and write the settings. `identity` and `sources` are as a `StartPlanner` has them."""
         self.card = Card.of(settings, identity, unwrap(self._model).model.name_or_path)
-        self._about = {"identity": identity, "sources": sources, "schedule_start": start.schedule.start}
+        self._run_state = {"identity": identity, "sources": sources, "schedule_start": start.schedule.start}
         self._saved_at, self._identity = time.monotonic(), identity
-        if earlier.source and earlier.manifest:
-            load_checkpoint(earlier.source, earlier.manifest, self._world, self._optimizers)
-            if earlier.own:
-                self._written, self.saved_step = {earlier.source.resolve()}, earlier.state["position"]["step"]
+        if previous.source and previous.manifest:
+            load_checkpoint(previous.source, previous.manifest, self._world, self._optimizers)
+            if previous.resumes:
+                self._written, self.saved_step = {previous.source.resolve()}, previous.state["position"]["step"]
         if self.folder and not start.finished:
-            self._world.once(partial(self._start_folder, self.folder, earlier, start, settings))
+            self._world.once(partial(self._start_folder, self.folder, previous, start, settings))
 
     def close(self) -> None:
         """Unlock the folder. It talks to no other rank, so it is safe after an error."""
         if self.folder:
             self.folder.unlock()
 
-    def go_on_alone(self) -> bool:
+    def continue_alone(self) -> bool:
         """The other ranks are lost. True on rank 0 if it holds all that a checkpoint needs."""
         if self._world.rank or not all(optimizer.engine.replicated for optimizer in self._optimizers.values()):
             return False
@@ -85,14 +95,14 @@ class RunStore:
         minutes = self._config.save_minutes if self.folder and step not in (0, self.saved_step) else 0
         return bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def check_own(self, parent: Path, step: int) -> None:
-        """Refuse a folder in which a resume would take another run's checkpoint for this one's latest."""
+    def check_checkpoint_folder(self, parent: Path, step: int) -> None:
+        """Refuse a folder with a later checkpoint of another run, which a resume would load by mistake."""
         for path in (path for later, path in checkpoint.find(parent).items() if later > step):
             with suppress(checkpoint.DamagedCheckpoint):
                 stored = migrated(checkpoint.Manifest.read(path).state["identity"], self._identity, self._config)
-                if changed := differing(stored, self._identity):
+                if changed := identity_changes(stored, self._identity):
                     raise CoachError(
-                        f"{path} is from another run, which differs in {listed(changed)}: give a new folder"
+                        f"{path} is from another run, which differs in {format_changes(changed)}: give a new folder"
                     )
 
     def save(self, parent: Path | None, position: Position, state: dict[str, Any], prune: bool = True) -> None:
@@ -101,7 +111,7 @@ class RunStore:
         if not (parent := folder.checkpoints if folder else parent):
             raise CoachError("a checkpoint was asked for, but the run has no output folder: set one, or name a folder")
         path = checkpoint.path_of(parent, position.step)
-        state = state | self._about | {"position": asdict(position), "card": asdict(self.card)}
+        state = state | self._run_state | {"position": asdict(position), "card": asdict(self.card)}
         if folder:
             self._world.once(folder.flush_logs)
         if self._world.once(lambda: path.resolve() in self._written and path.exists()):  # the weights are the same
@@ -111,7 +121,7 @@ class RunStore:
                 f"the weights are back at step {self._kept} by now: ask for a checkpoint before on_fit_end"
             )
         else:
-            self._world.once(lambda: self.check_own(path.parent, position.step))
+            self._world.once(lambda: self.check_checkpoint_folder(path.parent, position.step))
             described = {role: describe(unwrap(o.engine.module)) for role, o in self._optimizers.items()}
             save_checkpoint(path, self._world, self._optimizers, described, state, self._tokenizer)
             self._written.add(path.resolve())
@@ -160,8 +170,8 @@ class RunStore:
 
         def check() -> bool:
             record = folder.read_record()
-            found = {**asdict(ExportConfig()), "step": folder.exported_step(record), **record.get("exported", {})}
-            return found == wanted and all(exports.is_whole(folder.path / name) for name in self._exports)
+            exported = {**asdict(ExportConfig()), "step": folder.exported_step(record), **record.get("exported", {})}
+            return exported == wanted and all(exports.is_whole(folder.path / name) for name in self._exports)
 
         return self._world.once(check)
 
@@ -182,8 +192,8 @@ class RunStore:
         world.once(folder.adopt_exports)
         for name in self._exports:
             write = model_files.write_model if name == "model" else model_files.write_adapter
-            given = world, self._model, folder.path / name, self._tokenizer, world.rank == 0, staging
-            write(*given, dtype=self._config.export_dtype)
+            arguments = world, self._model, folder.path / name, self._tokenizer, world.rank == 0, staging
+            write(*arguments, dtype=self._config.export_dtype)
         if "model" not in self._exports and exports.holds_weights(folder.path / "model"):
             world.warn(f"{folder.path / 'model'} stays as an earlier start wrote it, since adapter_only is set")
         world.once(partial(folder.note, exported=self._export_record(step)))
@@ -214,9 +224,9 @@ class RunStore:
     def _masters(self) -> list[Tensor]:
         return [shard.master for optimizer in self._optimizers.values() for shard in optimizer.engine.shards()]
 
-    def _start_folder(self, folder: RunFolder, earlier: Earlier, start: Start, settings: dict[str, Any]) -> None:
-        record, position, logged_until = dict(earlier.record or {}), start.position or Position(), None
-        if earlier.own:
+    def _start_folder(self, folder: RunFolder, previous: StoredRun, start: StartPlan, settings: dict[str, Any]) -> None:
+        record, position, logged_until = dict(previous.record or {}), start.position or Position(), None
+        if previous.resumes:
             # A step whose evaluation was abandoned is logged again, and so is the evaluation before step 1.
             logged_until = position.step - bool(position.unlogged) if position.step else None
             for step, damaged in checkpoint.find(folder.checkpoints).items():
@@ -224,7 +234,7 @@ class RunStore:
                     files.set_aside(damaged, f"damaged-{damaged.name}")
         else:
             record["forked_from"] = self._forked_from
-        if earlier.record and is_older(record["identity"]):
+        if previous.record and is_from_first_release(record["identity"]):
             folder.adopt_exports()
             record["defaults"] = defaults_of(record, self._config)
             record["exported"] = {"step": folder.exported_step(record)}

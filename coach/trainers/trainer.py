@@ -18,11 +18,10 @@ from torch.optim import Optimizer
 from coach.algorithms import Algorithm, Batch, Experience, Group, Objective, OnlineAlgorithm, Trained
 from coach.algorithms.base import C, Per, sum_per_completion
 from coach.callbacks import Callback
-from coach.callbacks.dispatch import Callbacks
-from coach.callbacks.logs import JsonLogs, TensorBoard
-from coach.callbacks.progress import ProgressBar, say
+from coach.callbacks.base import CallbackHandler
+from coach.callbacks.logs import JsonLogs, ProgressBar, TensorBoard, say
 from coach.config.base import shared_values
-from coach.config.strategy import naming_savings
+from coach.config.strategy import with_memory_advice
 from coach.data import Encoder
 from coach.errors import CoachError
 from coach.models import Actor, Critic, RewardModel
@@ -37,17 +36,17 @@ from coach.trainers import messages
 from coach.trainers.gradients import ROUTER_METRIC, run_objectives
 from coach.trainers.identity import (
     Identity,
-    by_name,
+    algorithm_identity,
     check_ranks_agree,
     identity_of,
-    of_algorithm,
-    of_training,
+    models_by_setting,
     source_of,
+    training_identity,
 )
 from coach.trainers.migration import with_stored_defaults
 from coach.trainers.rollout_source import RolloutSource
 from coach.trainers.sources import RowSource, Source
-from coach.trainers.starting import Earlier, Position, Start, Starter
+from coach.trainers.starting import Position, StartPlan, StartPlanner, StoredRun
 from coach.trainers.store import RunStore
 from coach.watchdog import set_kill_note
 
@@ -153,7 +152,7 @@ class Trainer(Generic[C]):
 
     def check_checkpoint_folder(self, folder: str | Path) -> None:
         """Refuse a folder with later checkpoints of another run, which a resume would take for this one's."""
-        self._store.check_own(Path(folder), self.step)
+        self._store.check_checkpoint_folder(Path(folder), self.step)
 
     def check_for_signal(self) -> None:
         """Give up here on all ranks if one has a signal. Only for moments at which the step has changed no weight."""
@@ -235,16 +234,16 @@ class Trainer(Generic[C]):
         """
         if unknown := extra_data.keys() - self.algorithm.extra_data.keys():
             raise CoachError(f"{self.name}'s fit takes no {min(unknown)}")
-        with closing(self.source), self.world.naming_lost_ranks(), naming_savings(self.config):
+        with closing(self.source), self.world.naming_lost_ranks(), with_memory_advice(self.config):
             self.source.load(data, eval_data, {name: rows for name, rows in extra_data.items() if rows is not None})
             self._prepare_run()
             with closing(self._store), closing(self._progress):
-                if not self._start(earlier := self._store.find(resume_from)):
+                if not self._start(previous := self._store.find(resume_from)):
                     return
                 with signals.deferred(), self.world.rescuing(self._rescue):
                     self.hooks.fire("on_fit_start")
                     try:
-                        if not (signal := self._train(evaluate_first=not earlier.own or not self.step)):
+                        if not (signal := self._train(evaluate_first=not previous.resumes or not self.step)):
                             self._finish()
                     except signals.Interrupted as interruption:  # on all ranks, in work that a resume does again
                         signal = interruption.args[0]
@@ -384,11 +383,11 @@ class Trainer(Generic[C]):
         if self.world.rank == 0:
             standard += [JsonLogs(Path(config.output)), TensorBoard(Path(config.output))] if config.output else []
             standard += [self._progress] * config.progress
-        self.hooks = Callbacks([*self.callbacks, *standard], self.world, trainer=self)
+        self.hooks = CallbackHandler([*self.callbacks, *standard], self.world, trainer=self)
 
-    def _start(self, earlier: Earlier) -> bool:
-        """Compare this run with the `earlier` one, and load its checkpoint. False if it is finished already."""
-        start, source = self._open(earlier), self.source
+    def _start(self, previous: StoredRun) -> bool:
+        """Compare this run with the `previous` one, and load its checkpoint. False if it is finished already."""
+        start, source = self._open(previous), self.source
         self._schedule, self._stop_requested, self.logged = start.schedule, False, {}
         self.position = deepcopy(start.position) or Position(draws=self.position.draws)  # a second `fit` draws new rows
         source.load_state_dict(self.position.draws)
@@ -398,25 +397,25 @@ class Trainer(Generic[C]):
         if self.position.first.get("eval_data") != self._eval_fingerprint:
             self.position.first = {}
         self.total_steps = max(self.step, source.last_step(self.position))
-        self.resumed = earlier.own or bool(earlier.source and not self.config.output)
-        self._callback_states = earlier.state.get("callbacks", {})
-        if earlier.source:
-            self.algorithm.load_state_dict(earlier.state["trainer"])
+        self.resumed = previous.resumes or bool(previous.source and not self.config.output)
+        self._callback_states = previous.state.get("callbacks", {})
+        if previous.source:
+            self.algorithm.load_state_dict(previous.state["trainer"])
             self.hooks.load_state_dict(self._callback_states)
         if start.finished:
-            self._restore_results(earlier)
+            self._restore_results(previous)
             return False
-        self._say(messages.opening(self, source.data, earlier, start))
-        for line in messages.way_on(self.config.output):
+        self._say(messages.opening(self, source.data, previous, start))
+        for line in messages.resume_hint(self.config.output):
             set_kill_note(line)
         return True
 
-    def _open(self, earlier: Earlier) -> Start:
+    def _open(self, previous: StoredRun) -> StartPlan:
         """Take the models as they are now for the run's starting point, and then load any checkpoint."""
         config, strategy, reference = self.config, self.strategy, self.frozen.get("reference")
         if self._earlier_training is None:  # a second `fit` belongs to the same stage
-            same = earlier.identity if earlier.identity.get("trainer") == self.name else {}
-            self._earlier_training = of_training(self.models, reference, same)
+            same = previous.identity if previous.identity.get("trainer") == self.name else {}
+            self._earlier_training = training_identity(self.models, reference, same)
             self.models |= {"reference": reference.model} if reference else {}
         settings = shared_values(config, type(config)) | self.source.settings()
         # A function's address differs between processes.
@@ -425,11 +424,13 @@ class Trainer(Generic[C]):
         identity = {"trainer": self.name} | identity_of(
             config, settings, self.source.data, self.models, self.optimizers
         )
-        identity |= self._earlier_training | self.source.identity() | of_algorithm(self.algorithm, self.world)
+        identity |= self._earlier_training | self.source.identity() | algorithm_identity(self.algorithm, self.world)
         check_ranks_agree(identity, self.world)
-        sources = {name: source_of(model) for name, model in by_name(self.models).items()}
-        start = self.world.once(lambda: Starter(config, self.source, identity, self.optimizers, sources).start(earlier))
-        self._store.open(earlier, start, settings, identity, sources)
+        sources = {name: source_of(model) for name, model in models_by_setting(self.models).items()}
+        start = self.world.once(
+            lambda: StartPlanner(config, self.source, identity, self.optimizers, sources).start(previous)
+        )
+        self._store.open(previous, start, settings, identity, sources)
         return start
 
     # Ending.
@@ -467,7 +468,7 @@ class Trainer(Generic[C]):
         if exported and self.world.rank == 0:
             self.world.warn(*messages.regression(self.position, model_step, output))
         if export and (signal or not complete) and self.world.rank == 0:
-            say(*messages.way_on(output))
+            say(*messages.resume_hint(output))
         return signal or self.synchronize()[1]  # one may have come while the model or the report was written
 
     def _write_model(self) -> int:
@@ -477,10 +478,10 @@ class Trainer(Generic[C]):
                 self._finish()
         return self._store.export(step) if self._store.folder else step
 
-    def _restore_results(self, earlier: Earlier) -> None:
+    def _restore_results(self, previous: StoredRun) -> None:
         """In a finished run: take its model, and write again what is missing."""
-        assert earlier.record is not None and self._store.folder is not None
-        self._store.keep(self._store.folder.exported_step(earlier.record), is_current=False)
+        assert previous.record is not None and self._store.folder is not None
+        self._store.keep(self._store.folder.exported_step(previous.record), is_current=False)
         if missing := not self._store.has_export():
             self._write_model()
         else:
@@ -497,7 +498,7 @@ class Trainer(Generic[C]):
         together, why_not = not in_haste and self.world.all_failed(error), ""
         if in_haste or self._mid_step:
             why_not = "Ctrl-C left no time" if in_haste else "the error came between two updates of a step"
-        elif not (together or self._store.go_on_alone()):
+        elif not (together or self._store.continue_alone()):
             why_not = "a rank has failed alone"
         else:
             try:
@@ -509,7 +510,7 @@ class Trainer(Generic[C]):
             if self.world.rank == 0:
                 say(*messages.after_error(self.step, self._store.saved_step, self.config.output, why_not))
             elif self.world.device.type == "cuda" and not (together or in_haste or isinstance(error, LostRank)):
-                say(*messages.way_on(self.config.output))
+                say(*messages.resume_hint(self.config.output))
 
     def _save_after_error(self, together: bool) -> None:
         self._undo_step()

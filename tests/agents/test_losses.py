@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
-from coach.agents.learning import Paper, Pooled
-from coach.agents.records import from_turns
-from coach.agents.rows import pair_rows
+from coach.agents.stage_training import Paper, Pooled, pair_rows
+from coach.agents.trajectories import from_turns
 from coach.data import DataConfig
 from coach.models import Actor
 from coach.strategies import NaiveStrategy

@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from coach.agents import IPRConfig, playing, results
-from coach.agents.experts import Demonstration
-from coach.agents.pairs import make_pairs, sides_to_score
-from coach.agents.records import Branch, Trajectory, from_turns, state_of
-from coach.agents.replaying import play_experts
+from coach.agents import IPRConfig, exploration, results
+from coach.agents.experts import Demonstration, play_experts
+from coach.agents.trajectories import Branch, Trajectory, from_turns, make_pairs, sides_to_score, state_of
 from coach.data.messages import to_messages
 from coach.strategies.world import World
 from tests.agents.lock import Lock, expert_row
@@ -49,13 +47,13 @@ def branches(agent=AGENT, steps=3, experts=EXPERTS):
         Demonstration(task, to_messages(expert_row(task, own)["conversations"], "")) for task, own in experts.items()
     ]
     played = play_experts(Lock, given, IPRConfig(pretrain="none"), World.alone(), None)
-    return playing.branches_of(playing.explore(Scripted(agent), played, range(len(played)), steps), played)
+    return exploration.branches_of(exploration.explore(Scripted(agent), played, range(len(played)), steps), played)
 
 
 def found(explored, rollouts=ROLLOUTS, known=(), **settings):
     """The step rewards by state, and each pair as (task, prefix, winner, chosen, rejected)."""
     config = IPRConfig(pretrain="none", **settings)
-    scored = playing.score_steps(Scripted(rollouts, True), sides_to_score(explored, config), dict(known), 4, seed=0)
+    scored = exploration.score_steps(Scripted(rollouts, True), sides_to_score(explored, config), dict(known), 4, seed=0)
     values = dict(known) | {state_of(row["id"], from_turns(row["actions"])): row["step_reward"] for row in scored}
     pairs = [
         (pair["id"], letters(pair["prompt"][2:]), pair["winner"], letters(pair["chosen"]), letters(pair["rejected"]))
@@ -176,7 +174,7 @@ def test_episodes_that_are_left_out_count_in_no_reward():
 
     config, explored = IPRConfig(pretrain="none"), branches()
     sides = sides_to_score(explored, config)
-    rows, whole = (playing.score_steps(one, sides, {}, 4, seed=0) for one in (play, Scripted(ROLLOUTS, True)))
+    rows, whole = (exploration.score_steps(one, sides, {}, 4, seed=0) for one in (play, Scripted(ROLLOUTS, True)))
     expected = [pytest.approx(sum(row["outcomes"][1:]) / 3) if row["id"] == 0 else None for row in whole]
     assert [row["step_reward"] for row in rows] == expected
     values = {state_of(row["id"], from_turns(row["actions"])): row["step_reward"] for row in rows}

@@ -13,13 +13,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from coach.agents import results
-from coach.agents.records import from_turns, state_of
+from coach.agents.trajectories import from_turns, state_of
 from coach.callbacks import Callback
 from coach.cli.main import main
 from coach.config.rollouts import EpisodeConfig
 from coach.data import DataConfig, load_groups
 from coach.environments.base import Step
-from coach.environments.records import Start
+from coach.environments.episode import Start
 from coach.environments.runner import EpisodeRunner
 from coach.errors import CoachError
 from coach.keys import derive_key

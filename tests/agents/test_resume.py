@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from coach.agents.player import Player
+from coach.agents.exploration import TrajectoryCollector
 from coach.callbacks import Callback
 from coach.environments.runner import EpisodeRunner
 from coach.errors import CoachError
@@ -93,7 +93,7 @@ def copy(whole, tmp_path):
 
 
 def test_a_finished_run_plays_nothing_under_other_budgets_and_paths(base, whole, copy, tmp_path, monkeypatch):
-    monkeypatch.setattr(Player, "play", None)
+    monkeypatch.setattr(TrajectoryCollector, "play", None)
     shutil.rmtree(copy / "model")
     lock.run(shutil.copytree(base, tmp_path / "moved"), copy, cache_tokens=99, micro_batch_tokens=99, **SAME)
     lock.assert_same_run(whole, copy)
@@ -152,7 +152,7 @@ def test_real_kills_in_every_stage(tmp_path):
 
 
 def test_a_stage_that_plays_keeps_its_finished_chunks_across_an_error(whole, tmp_path, monkeypatch, capsys):
-    played, play = [], Player.play
+    played, play = [], TrajectoryCollector.play
 
     def failing_once(player, load, starts, greedy):
         played.append(len(starts))
@@ -161,7 +161,7 @@ def test_a_stage_that_plays_keeps_its_finished_chunks_across_an_error(whole, tmp
         return play(player, load, starts, greedy=greedy)
 
     monkeypatch.setattr("coach.agents.pipeline.CHUNK", 4)
-    monkeypatch.setattr(Player, "play", failing_once)
+    monkeypatch.setattr(TrajectoryCollector, "play", failing_once)
     given = whole / "round-0/training/model", tmp_path
     with pytest.raises(MemoryError):
         lock.run(*given, without=["sft_"], sft_epochs=0, rounds=0)

@@ -11,7 +11,7 @@ import yaml
 from coach import CoachError
 from coach.cli.flags import parse_settings
 from coach.cli.main import settings_of
-from coach.config.documents import dump_document
+from coach.config.parsing import dump_document
 
 NEEDED = ["--pretrain", "a", "--env", "e.py:E", "--callback", "EarlyStopping"]
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))

@@ -62,7 +62,7 @@ def test_a_chat_remembers_its_turns_until_it_is_cleared(flags, tokenizer, capsys
         contexts.append(tokenizer.decode(prompts[0].ids))
         return responses(actor, prompts, *args, **kwargs)
 
-    monkeypatch.setattr("coach.cli.generate.responses", recording)
+    monkeypatch.setattr("coach.cli.inference.responses", recording)
     monkeypatch.setattr("sys.stdin", io.StringIO(f"the film\n\n{'x' * 200}\ngood\n/clear\nbad"))
     coach("generate", chat=True, **flags)
     first = greedy(tokenizer, "User: the film\n\nAssistant:").strip()

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 import pytest
 import yaml
 
-from coach.callbacks.loading import BUILT_IN as CALLBACKS
+from coach.callbacks.optional import BUILT_IN as CALLBACKS
 from coach.cli.main import COMMANDS, main, settings_of
 from coach.environments.base import BUILT_IN as ENVIRONMENTS
 from coach.rewards.reward_set import RULES

@@ -18,7 +18,7 @@ from coach.runs.folder import RunFolder
 from coach.runs.settings import as_stored
 from coach.strategies import signals
 from coach.strategies.world import World
-from coach.trainers.identity import VERSION, check_ranks_agree, differing, without_places
+from coach.trainers.identity import VERSION, check_ranks_agree, identity_changes, without_paths
 from coach.trainers.migration import defaults_of, migrated
 from coach.trainers.starting import check_changes
 
@@ -30,7 +30,7 @@ _PARTS = ".parts"
 
 
 class StageFolder:
-    """Every rank calls every method."""
+    """Stores each stage's result, so that a resumed pipeline skips it. Every rank calls every method."""
 
     def __init__(self, world: World, say: Callable[[str], None]) -> None:
         self._world, self._say, self._is_open = world, say, False
@@ -43,7 +43,7 @@ class StageFolder:
         self.path, self._run = Path(str(config.output)), RunFolder(str(config.output))
         try:
             self._world.once(self._run.lock)
-            identity = {"trainer": "IPRPipeline", "version": VERSION} | without_places(settings, _FREE)
+            identity = {"trainer": "IPRPipeline", "version": VERSION} | without_paths(settings, _FREE)
             identity = as_stored(identity | dict(contents()))
             check_ranks_agree(identity | {"rounds": config.rounds}, self._world)
             self._world.once(lambda: self._start(config, settings, identity))
@@ -64,7 +64,7 @@ class StageFolder:
     def _start(self, config: IPRConfig, settings: Mapping[str, Any], identity: dict[str, Any]) -> None:
         done, changed = len(list(self.path.glob("round-*/test.json"))) - 1, {}
         if (record := self._run.record()) is None:
-            files.remove(self.path / "experts.json")  # of a start that got no further, perhaps with other settings
+            files.remove(self.path / "experts.json")  # an aborted start may have left it, with other settings
         elif record["identity"].get("trainer") != identity["trainer"]:
             raise CoachError(f"{self.path} holds a run of another command: give a new output")
         elif self._run.holds_model() and not (self.path / "round-0/trained.json").exists():
@@ -72,11 +72,11 @@ class StageFolder:
         elif done > config.rounds:
             raise CoachError(f"the run in {self.path} has finished {done} rounds: set rounds to that or more")
         else:
-            changed = differing(migrated(record["identity"], identity, config, _FREE), identity)
-            instead = (
+            changed = identity_changes(migrated(record["identity"], identity, config, _FREE), identity)
+            alternative = (
                 "give a new output. To start that from this run's SFT model, give it as pretrain, with sft_epochs 0"
             )
-            check_changes(changed, record["identity"], config, instead)
+            check_changes(changed, record["identity"], config, alternative)
             self._run.adopt_exports()
             record |= {"defaults": defaults} if (defaults := defaults_of(record, config)) else {}
         if changed or record is None:
@@ -91,20 +91,20 @@ class StageFolder:
         return self._world.once((self.path / name).exists)
 
     def stage(self, name: str, work: Callable[[], Any]) -> Any:
-        """The JSON data in the file `name`. All ranks `work` it out first if it is not there."""
+        """The JSON data in the file `name`. If that is missing, all ranks first call `work` to compute it."""
         if not self.has(name):
             self._world.each(signals.check)
             self.write(name, content := work())
             self._world.once(lambda: files.remove(self.path / _PARTS))
             began, self._clock = self._clock, time.monotonic()
-            timed = {"stage": name, "seconds": self._clock - began}
-            self._world.once(lambda: files.append_rows(self.path / files.STAGES, [timed]))
+            timing = {"stage": name, "seconds": self._clock - began}
+            self._world.once(lambda: files.append_rows(self.path / files.STAGES, [timing]))
             rows = f"{len(content):,} rows, " if isinstance(content, list) else ""
             self._say(f"Wrote {name} ({rows}{self._clock - began:.1f} s)")
         return self.read(name)
 
     def part(self, key: str, work: Callable[[], Any]) -> Any:
-        """As `stage`, for a part of one. It is kept until that is finished."""
+        """As `stage`, for a part of a stage. Its file is deleted when the stage is finished."""
         if not self.has(name := f"{_PARTS}/{key}.json"):
             self.write(name, work())
         return self.read(name)
@@ -146,7 +146,7 @@ class StageFolder:
             self.write("results.json", results)
 
     def remove_checkpoints(self, name: str) -> None:
-        """Remove those of the training in the folder `name`."""
+        """Remove the checkpoints of the training in the folder `name`."""
 
         def remove(parent: Path) -> None:
             for path in checkpoint.find(parent).values():
@@ -157,7 +157,7 @@ class StageFolder:
         self._world.once(partial(remove, RunFolder(self.path / name).checkpoints))
 
     def _join_metrics(self, rounds: int) -> None:
-        """Write the logs of the first `rounds` rounds as one, in which the steps count on."""
+        """Write the logs of the first `rounds` rounds as one, with the steps numbered consecutively."""
 
         def text() -> str:
             paths = {number: self.path / f"round-{number}/training" / files.METRICS for number in range(rounds)}

@@ -1,4 +1,4 @@
-"""What the episode runner takes and gives."""
+"""An episode, and the start that it is played from."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -52,8 +52,8 @@ class Episode:
     incidents: tuple[str, ...] = ()
     """The metrics that count what happened as it was scored."""
     notes: frozenset[str] = field(default=frozenset(), compare=False)
-    """Where coach's own syntax made up for the chat template."""
+    """What coach had to rewrite because the chat template would refuse or drop it."""
     log_probs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32), compare=False)
-    """The sampler's, for the sampled tokens of all rows."""
+    """The sampler's log-probabilities of the sampled tokens of all rows."""
     versions: frozenset[int] = field(default=frozenset(), compare=False)
-    """Those of the weights that drew its turns."""
+    """The versions of the weights that sampled its turns."""
