@@ -22,6 +22,9 @@ CHUNK = 1024
 
 _GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": None, "top_p": 1.0}
 
+Play = Callable[[Sequence[Start]], list[Trajectory]]
+"""Plays each start to its end. Every rank calls it alike, and gets them all."""
+
 
 @dataclass(frozen=True)
 class TrajectoryCollector:
@@ -48,10 +51,6 @@ class TrajectoryCollector:
                 if len(starts) > CHUNK:
                     self.say(f"{len(played):,} of {len(starts):,} episodes")
         return played
-
-
-Play = Callable[[Sequence[Start]], list[Trajectory]]
-"""Plays each start to its end. Every rank calls it alike, and gets them all."""
 
 
 def evaluate(play: Play, tasks: Sequence[Task]) -> list[Trajectory]:

@@ -178,7 +178,7 @@ def read_demonstrations(data: Data, tasks: Tasks, config: IPRConfig) -> list[Dem
 
 def read_conversations(
     data: Data, name: str, config: IPRConfig, limit: int | None
-) -> list[tuple[str, Any, list[Message]]]:
+) -> list[tuple[str, dict[str, Any], list[Message]]]:
     """For the first `limit` rows of each source of the setting `name`: the row's place, the row, its conversation."""
     conversations, inputs = [], inputs_of(data, name)
     for source in inputs:

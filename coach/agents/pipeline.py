@@ -43,6 +43,8 @@ from coach.trainers.messages import resume_hint
 from coach.trainers.migration import with_stored_defaults
 from coach.watchdog import set_kill_note
 
+_CALLBACK_STATES = "callbacks.json"
+
 
 class IPRPipeline:
     """Use it in a `with` block, which locks the folder. Every rank calls every method.
@@ -302,21 +304,10 @@ class IPRPipeline:
             say(message)
 
 
-def pipeline_for(settings: AgentCommand) -> tuple[IPRPipeline, list[str]]:
-    """The pipeline of `coach agent`, once its checks have passed, and a dry run's report."""
-    strategy, callbacks = start_ranks(settings), load_callbacks(settings)
-    make_env = load_environment(str(settings.env), **settings.env_args)
-    pipeline = IPRPipeline(strategy, make_env, settings, data=data_of(settings, "data", {}), callbacks=callbacks)
-    return pipeline, check_memory(DPO(settings), settings, strategy.world, {})
-
-
-_CALLBACK_STATES = "callbacks.json"
-
-
 class RoundHooks:
     """Calls the callbacks' hooks, and is their `PipelineView`. Every rank calls every method.
 
-    A training's checkpoints are deleted when it is finished, so the callbacks' states are also kept in the pipeline's folder.
+    A finished training's checkpoints are deleted, so the callbacks' states are also kept in the pipeline's folder.
     """
 
     config: IPRConfig
@@ -386,3 +377,11 @@ class RoundHooks:
             return json.loads(self._path.read_bytes())
         except (OSError, ValueError) as error:
             raise CoachError(f"cannot read {self._path} ({error}): delete it to start the callbacks anew") from error
+
+
+def pipeline_for(settings: AgentCommand) -> tuple[IPRPipeline, list[str]]:
+    """The pipeline of `coach agent`, once its checks have passed, and a dry run's report."""
+    strategy, callbacks = start_ranks(settings), load_callbacks(settings)
+    make_env = load_environment(str(settings.env), **settings.env_args)
+    pipeline = IPRPipeline(strategy, make_env, settings, data=data_of(settings, "data", {}), callbacks=callbacks)
+    return pipeline, check_memory(DPO(settings), settings, strategy.world, {})

@@ -36,6 +36,8 @@ from coach.trainers import SFTTrainer
 from coach.trainers.sources import Evaluation, RowSource
 from coach.trainers.trainer import Trainer
 
+_NEVER = 2**62
+
 
 @dataclass(frozen=True)
 class PairRows:
@@ -161,9 +163,6 @@ class ModelLoader:
 
     def _with_optimizer(self, actor: Actor, lr: float | None) -> tuple[PreparedModel, PreparedOptimizer]:
         return self._strategy.prepare((actor, make_optimizer(actor, self._config.part(OptimizerConfig, lr=lr))))
-
-
-_NEVER = 2**62
 
 
 class Pooled(DPO):

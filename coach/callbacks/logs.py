@@ -11,6 +11,18 @@ from coach.callbacks.base import Callback
 from coach.plugins import redacted
 from coach.runs import files
 
+_SHOWN = ("loss", "reward", "kl", "accuracy")
+_HIDDEN_IF_ZERO = (
+    "eval_left_out",
+    "eval_reward_failures",
+    "eval_ending/context",
+    "eval_ending/error",
+    "eval_checker_timeouts",
+    "eval_tool_errors",
+    "eval_cut_turns",
+    "eval_retried_rewards",
+)
+
 
 class JsonLogs(Callback):
     """Writes metrics.jsonl, evaluations.jsonl and samples.jsonl."""
@@ -55,19 +67,6 @@ class TensorBoard(Callback):
                 if name != "step" and isinstance(value, int | float):
                     self._writer.add_scalar(name, value, self.trainer.step)
             self._writer.flush()
-
-
-_SHOWN = ("loss", "reward", "kl", "accuracy")
-_HIDDEN_IF_ZERO = (
-    "eval_left_out",
-    "eval_reward_failures",
-    "eval_ending/context",
-    "eval_ending/error",
-    "eval_checker_timeouts",
-    "eval_tool_errors",
-    "eval_cut_turns",
-    "eval_retried_rewards",
-)
 
 
 def say(*lines: str) -> None:

@@ -25,6 +25,9 @@ from coach.experience import Experience
 from coach.plugins import is_plugin, load_plugin, users_code, with_arguments
 from coach.strategies import Strategy
 
+log = logging.getLogger(__name__)
+_MODES = {"loss": "min", "reward": "max", "accuracy": "max", "margin": "max", "gain": "max"}
+
 
 class SaveCheckpoint(Callback):
     """Writes `path`/step-N every `interval` episodes and when the run is stopped. `fit(resume_from=path)` resumes.
@@ -61,11 +64,6 @@ class SaveCheckpoint(Callback):
 
     def on_stop(self) -> None:
         self.trainer.request_checkpoint(self.path)
-
-
-log = logging.getLogger(__name__)
-
-_MODES = {"loss": "min", "reward": "max", "accuracy": "max", "margin": "max", "gain": "max"}
 
 
 class EarlyStopping(Callback):

@@ -173,7 +173,7 @@ def _with_flags(config: dict[str, Any], flags: list[tuple[str, Any]], known: Fie
         if keys:
             values[name] = _with_entry(values.get(name), keys, _entry(flag, words, known[name].type))
         elif _origin(known, name) is list:
-            if any(re.fullmatch(r'\[".*"\]', word) for word in words):  # it would pass for one odd text
+            if any(re.fullmatch(r'\[".*"\]', word) for word in words):  # a JSON list would otherwise become one value
                 raise CoachError(f"--{name} takes its values one after the other, as in --{name} A B, and not as JSON")
             values |= {name: [*(previous or ()), *words]} if words else {}
         elif _origin(known, name) is dict:

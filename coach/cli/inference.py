@@ -27,6 +27,9 @@ from coach.trainers import evaluate_loss, evaluate_pairs, evaluate_reward, evalu
 
 S = TypeVar("S", bound=InferenceCommand)
 
+Results = dict[str, Any]
+_RAISE_LIMITS = ". To measure whole ones, raise --max_new_tokens, and --max_length if it is set."
+
 
 class Inference(Generic[S]):
     """What both commands need. Under torchrun the ranks share the work, and rank 0 prints."""
@@ -120,11 +123,6 @@ def _read_line() -> str:
     if sys.stdin.isatty():
         print("> ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline()
-
-
-Results = dict[str, Any]
-
-_RAISE_LIMITS = ". To measure whole ones, raise --max_new_tokens, and --max_length if it is set."
 
 
 def evaluate(settings: EvalCommand) -> None:

@@ -29,6 +29,12 @@ _UNQUOTED, _YAML = "unquoted", "tag:yaml.org,2002:"
 _BRACED, _HIDDEN = re.compile(r"\$\{(\w+)\}"), re.compile("\\$\ue000(\\w+)\ue001")
 _QUOTE = "Put a text with special characters in quotes"
 
+_KINDS: dict[Any, str] = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_NULLS = ("", "~", "null", "Null", "NULL")
+_SWITCHES = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+_MAX_DIGITS = 100
+_AS_TEXT = """or put the text in quotes, which a flag needs twice, as in '"text"'"""
+
 
 class Unquoted(str):
     """A value without quotes. Its setting's type says what it means: to YAML 1.1, `0200` is 128 and `no` is false."""
@@ -173,11 +179,7 @@ def _too_large(what: str) -> CoachError:
     )
 
 
-_KINDS: dict[Any, str] = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-_NULLS = ("", "~", "null", "Null", "NULL")
-_SWITCHES = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
-_MAX_DIGITS = 100
-_AS_TEXT = """or put the text in quotes, which a flag needs twice, as in '"text"'"""
+# From parsed values to the types of the settings.
 
 
 class _WrongType(Exception):

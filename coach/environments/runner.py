@@ -309,7 +309,7 @@ class _EpisodeScheduler:
         return False
 
     def _abandon(self) -> None:
-        """After a signal or an error, give the environments back without waiting for one."""
+        """After a signal or an error, return the environments to the pool without waiting for their calls."""
         for _, restore in self._restoring:
             self._pool.abandon(restore)
         for _, step in self._stepping:

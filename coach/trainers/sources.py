@@ -23,6 +23,7 @@ from coach.data.batching import drawn
 from coach.data.dataset import natural_kind
 from coach.errors import CoachError
 from coach.experience import groups_of
+from coach.models.scorer import Scorer
 from coach.rollouts.responders import Responder
 from coach.rollouts.statistics import summarise_lengths
 from coach.sampling import ActorSampler, Sampler
@@ -324,7 +325,7 @@ def slices(size: int) -> Iterator[range]:
     return (range(start, min(start + SLICE_ROWS, size)) for start in range(0, size, SLICE_ROWS))
 
 
-def readable(groups: list[Group], models: Mapping[str, PreparedModel]) -> list[Group]:
+def readable(groups: list[Group], models: Mapping[str, Scorer | PreparedModel]) -> list[Group]:
     """`groups`, if each of the `models` knows all their ids and has a position for each token."""
     rows = [
         np.concatenate([group.prefix, continuation.ids]) for group in groups for continuation in group.continuations
