@@ -52,6 +52,8 @@ class Term:
     coefficient: float = 1.0
 
     def __post_init__(self) -> None:
+        for name in ("count", "coefficient"):  # a tensor would end up in the metrics and the checkpoint
+            object.__setattr__(self, name, value.item() if hasattr(value := getattr(self, name), "item") else value)
         if not self.count > 0:
             raise CoachError(f"a term's count must be above 0, not {self.count}: leave out a term with nothing to sum")
 
@@ -157,13 +159,15 @@ class Algorithm(ABC, Generic[C]):
         return self.trainer.score(role, groups, per, temperature)
 
     def draw(self, name: str, count: int) -> list[Group]:
-        """The next rows of `extra_data`, or none if the run was given none."""
+        """The next rows of `extra_data`, or none if the run was given none. An evaluation gets the first rows."""
         stream = self.trainer.source.streams.get(name)
         return [] if stream is None else [stream.rows[number] for number in stream.take(count)]
 
     def log(self, **metrics: float) -> None:
         """Add to the metrics of this update. A step's are the means over its updates."""
-        self.trainer.logged.update(metrics)
+        self.trainer.logged |= {
+            name: value if isinstance(value, int) else float(value) for name, value in metrics.items()
+        }
 
 
 class OnlineAlgorithm(Algorithm[OnlineC]):

@@ -1,6 +1,6 @@
 """Kahneman-Tversky optimisation (arXiv 2402.01306): learning from completions that are desirable or undesirable."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -48,7 +48,7 @@ class KTO(Algorithm[KTOConfig]):
     lr = 5e-6
 
     def objectives(self, batch: Batch) -> Iterator[Objective]:
-        config, z_0 = self.config, self._kl(batch.groups)
+        config, z_0 = self.config, self._kl(batch)
         self.log(kl=z_0)
         labels = torch.tensor([label for group in batch.groups for label in group.labels])
         counts = {"chosen_reward": int(labels.sum()), "rejected_reward": int((~labels).sum())}
@@ -64,12 +64,16 @@ class KTO(Algorithm[KTOConfig]):
         inputs = {"reference": self.score("reference", batch.groups, "completion"), "desirable": labels}
         yield Objective(batch.groups, loss, terms, inputs, per="completion")
 
-    def _kl(self, groups: Sequence[Group]) -> float:
+    def _kl(self, batch: Batch) -> float:
         """z_0: the mean log-ratio of each prompt with the completions of the row before it, and at least 0.
 
         It is taken over the whole batch, so it depends on neither the ranks nor the micro-batches.
         """
-        pairs = [(group, groups[number - 1]) for number, group in enumerate(groups)] if len(groups) > 1 else []
+        groups = batch.groups
+        shift = (
+            1 if batch.training else len(groups) // 2
+        )  # an evaluation is not shuffled, and neighbours may share a prompt
+        pairs = [(group, groups[number - shift]) for number, group in enumerate(groups)] if len(groups) > 1 else []
         if not (mismatched := [group for pair in pairs if (group := self._mismatched(*pair))]):
             return 0.0  # an epoch may end on a single row
         policy, reference = (self.score(role, mismatched, "completion") for role in ("actor", "reference"))

@@ -30,6 +30,8 @@ from coach.runs import files
 from coach.runs.command import running
 from coach.trainers import export_model
 
+_PATH = re.compile(r"(?=.*[a-zA-Z])[\w.~-]*(/[\w.*-]+)+/?")
+
 _OBJECT = "__main__.py:{}"
 """What config.yaml has for an object. A resume compares the object itself."""
 
@@ -134,6 +136,7 @@ def _settings_and_objects(
         ):
             verbatim[name] = value  # a function, or the arguments of a user's code
         else:
+            value = value.tolist() if hasattr(value, "tolist") else value
             flags[name] = list(value) if isinstance(value, tuple | range | set) else value
     values = typed_settings(settings_class, flags) | verbatim
     if missing := [name for name, value in values.items() if value is MISSING]:
@@ -153,7 +156,7 @@ def _names_sources(data: Any) -> bool:
     if not (isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data)):
         return False
     names = [re.sub(r"(@[\w.-]+)?(#\S+)?(:[\d./]+)?$", "", os.fspath(item)) for item in data]
-    return all(os.path.exists(name) or re.fullmatch(r"\S+/\S+", name) or format_of(Path(name)) for name in names)  # noqa: PTH110
+    return all(os.path.exists(name) or _PATH.fullmatch(name) or format_of(Path(name)) for name in names)  # noqa: PTH110
 
 
 @contextmanager

@@ -159,7 +159,10 @@ def estimate_of(workload: Workload, machine: Machine) -> MemoryEstimate:
         if not (spec.copies_actor and models[0].sizes.holds_reference):
             measured, options = sizes(spec.source, spec.options, spec.kind == "actor"), spec.options
             checkpoints, random = bool(options.get("checkpoint")), bool(options.get("from_scratch"))
-            models.append(Model(spec.role, measured, spec.optimizer is not None, checkpoints, random))
+            gives_logits = getattr(workload.algorithm.models[spec.role], "same_vocabulary", False)
+            models.append(
+                Model(spec.role, measured, spec.optimizer is not None, checkpoints, random, False, gives_logits)
+            )
     for number, name in enumerate(workload.reward_models):
         models.append(
             Model(f"reward {number}" if number else "reward", sizes(name, {}, False), whole=is_classifier(name))

@@ -26,7 +26,8 @@ from coach.jobs.settings import OnlineCommand, TrainCommand, name_of
 from coach.models import families, loading
 from coach.rewards import Reward, load_reward
 from coach.rewards.reward_set import RULES, check_rows, load_rewards, model_rewards, rules_for
-from coach.runs.folder import RunFolder
+from coach.runs import files
+from coach.runs.folder import INPUTS, RunFolder
 from coach.sampling import Sampler
 from coach.strategies import Strategy
 from coach.trainers.migration import with_stored_defaults
@@ -45,6 +46,21 @@ class Objects:
     sampler: Sampler | None = None
 
 
+class _KeepTokenizer(Callback):
+    """Writes a tokenizer that was given as an object into the run folder, so that a resume needs none."""
+
+    def on_fit_start(self) -> None:
+        if self.trainer.strategy.rank == 0:
+            (folder := Path(str(self.trainer.config.output), INPUTS)).mkdir(exist_ok=True)
+            with files.replacing(folder / "tokenizer") as staged:
+                self.trainer.tokenizer.save_pretrained(staged)
+
+
+def _kept_tokenizer(settings: TrainCommand) -> Path | None:
+    kept = Path(settings.output or "", INPUTS, "tokenizer")
+    return kept if settings.output and kept.exists() and RunFolder(settings.output).record() else None
+
+
 class Job:
     """Building one reads the data and checks the run. `run` loads the models and trains."""
 
@@ -57,6 +73,8 @@ class Job:
         check_sampler(self._objects.sampler, settings)
         self.strategy = start_ranks(settings)
         self._callbacks = [*load_callbacks(settings), *self._objects.callbacks]
+        if self._objects.tokenizer is not None:
+            self._callbacks.append(_KeepTokenizer())
         if settings.output:
             self.strategy.world.once(RunFolder(settings.output).check)
         self.settings: Any = with_stored_defaults(_with_first_pretrain(settings, algorithm))
@@ -98,7 +116,9 @@ class Job:
     def _check(self) -> None:
         settings, world, given = self.settings, self.strategy.world, self._objects.tokenizer
         self._limit = families.position_limit(loading.load_config(settings.pretrain))
-        self._tokenizer = loading.load_tokenizer(settings.pretrain) if given is None else given
+        self._tokenizer = (
+            loading.load_tokenizer(_kept_tokenizer(settings) or settings.pretrain) if given is None else given
+        )
         for role, model in self._algorithm.models.items():
             if isinstance(model, Frozen) and (name := getattr(settings, role)):
                 check_vocabulary(role, name, self._tokenizer, settings.pretrain if model.same_vocabulary else None)

@@ -24,7 +24,7 @@ from coach.algorithms import Algorithm
 from coach.config.strategy import StrategyConfig
 from coach.errors import CoachError
 from coach.jobs.job import is_result_of
-from coach.models import load_tokenizer
+from coach.models.loading import load_config, load_tokenizer
 from coach.runs import files
 from coach.runs.folder import INPUTS, RunFolder, new_run_folder
 from coach.strategies.world import World, launched_ranks
@@ -94,13 +94,17 @@ class LoadedModels:
         tokenizer = self.tokenizer if setting == "pretrain" else None
         if tokenizer is None and model.name_or_path:
             with suppress(CoachError):
-                tokenizer = load_tokenizer(model.name_or_path, trust_remote_code=self._trusts)
+                tokenizer = self._tokenizer_beside(model)
         if tokenizer is None and setting == "pretrain":
-            raise CoachError("no tokenizer lies where the model came from: give tokenizer=")
+            raise CoachError("the model has no tokenizer beside its files, or has been resized: give tokenizer=")
         if isinstance(model, PreTrainedModel) and not getattr(model, "peft_config", None):
             return self._name_of_weights(setting, model, model.state_dict(), tokenizer)
         if isinstance(model, PreTrainedModel) or len(model.active_adapters) != 1:
             raise CoachError(f"the {setting} must be a `PeftModel` with one active adapter, as `get_peft_model` gives")
+        if model.active_peft_config.peft_type != "LORA":
+            raise CoachError(
+                f"the {setting} has an adapter of the type {model.active_peft_config.peft_type.value}: coach takes LoRA"
+            )
         from peft.utils.save_and_load import get_base_model_state_dict  # whoever has such a model has PEFT
 
         if any(getattr(module, "merged", False) for module in model.modules()):
@@ -121,6 +125,12 @@ class LoadedModels:
         }
         return self._copy(f"{setting}-adapter", _digest(model.state_dict(), [config, base]), write)
 
+    def _tokenizer_beside(self, model: PreTrainedModel) -> PreTrainedTokenizerBase | None:
+        """That of the files which it came from, unless it has been given other tokens since."""
+        stored = load_config(model.name_or_path, trust_remote_code=self._trusts)
+        resized = stored.get_text_config().vocab_size != model.config.get_text_config().vocab_size
+        return None if resized else load_tokenizer(model.name_or_path, trust_remote_code=self._trusts)
+
     def _name_of_weights(
         self,
         setting: str,
@@ -130,7 +140,7 @@ class LoadedModels:
     ) -> str:
         source, digest = model.name_or_path, _digest(weights, _settings_of(model))
         is_own = _results.get(model) == digest and is_result_of(source, self._keywords.get("output"))
-        if is_own or self._equals_its_source(model, weights):
+        if (is_own and setting == "pretrain") or self._equals_its_source(model, weights):
             return str(Path(source).absolute()) if Path(source).exists() else source
 
         def write(folder: Path) -> None:

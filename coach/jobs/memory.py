@@ -117,6 +117,8 @@ class Model:
     random: bool = False
     whole: bool = False
     """Whether no strategy splits it."""
+    gives_logits: bool = False
+    """Whether its logits are computed while another model learns."""
 
 
 class MemoryFormulas:
@@ -143,6 +145,9 @@ class MemoryFormulas:
             parts += [*self._state(model), *self._learning(model)] if model.trains else self._frozen(model)
             built = 4 * model.sizes.total if model.random else model.sizes.file_bytes * model.sizes.experts
             parts.append(Part(model.role, "weights that are in no file", built, LOADING, on_host=True))
+            if model.gives_logits:
+                head = self._itemsize * model.sizes.logits * model.sizes.width
+                parts.append(Part(model.role, "a copy of the output layer", head, f"{models[0].role} learns"))
         parts += self._sampling(models[0]) if self._samples else ()
         return [part for part in (*parts, *self._saving(models)) if part.bytes]
 

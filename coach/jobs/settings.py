@@ -4,9 +4,10 @@ import pkgutil
 from dataclasses import MISSING, dataclass, field, make_dataclass
 from functools import cache
 from inspect import isabstract, isclass
-from typing import Any, get_args
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from coach.algorithms import Algorithm, Frozen, OnlineAlgorithm, OnlineConfig, TrainConfig
+from coach.algorithms import Algorithm, Frozen, OnlineAlgorithm, OnlineConfig, SamplingConfig, TrainConfig
 from coach.algorithms.base import RowKind
 from coach.config.base import Config, names_of, suggestion
 from coach.config.model import ModelConfig, check_quantized_strategy
@@ -94,11 +95,26 @@ def load_algorithm(spec: str | type[Algorithm[Any]]) -> type[Algorithm[Any]]:
         raise CoachError(
             f"{config.__name__} must be a subclass of {base.__name__}, under @dataclass(frozen=True, kw_only=True)"
         )
+    for name, kind in get_type_hints(config).items():  # `from __future__ import annotations` leaves them as text
+        if name in config.__dataclass_fields__:
+            config.__dataclass_fields__[name].type = kind
+            if not _is_flag_type(kind):
+                raise CoachError(
+                    f"the setting {name} must be a number, bool, str or Literal, or a list or dict of those"
+                )
+    if found.rows in (None, "prompts") and not issubclass(config, SamplingConfig):
+        raise CoachError(f"{found.__name__} samples, so {config.__name__} must also be a subclass of SamplingConfig")
     if found.rows not in (None, *get_args(RowKind)):
         raise CoachError(f"{found.__name__}'s rows must be one of {', '.join(get_args(RowKind))}, not {found.rows!r}")
     if isinstance(next(iter(found.models.values()), Frozen()), Frozen):
         raise CoachError(f"the first of {found.__name__}'s models must be Trained: it is the one that pretrain names")
     return found
+
+
+def _is_flag_type(kind: Any) -> bool:
+    if get_origin(kind) in (list, dict, Union, UnionType):
+        return all(map(_is_flag_type, get_args(kind)))
+    return kind in (int, float, bool, str, NoneType, Any) or get_origin(kind) is Literal
 
 
 def name_of(algorithm: type[Algorithm[Any]]) -> str:
@@ -128,6 +144,11 @@ def command_settings(algorithm: type[Algorithm[Any]], *extra: type[Config]) -> t
         added.append(setting(name, list[str], help, free=True, default_factory=list))
     command = OnlineCommand if issubclass(algorithm, OnlineAlgorithm) else TrainCommand
     config = algorithm.config_class()
+    if taken := [name for name, _, _ in added if name in config.__dataclass_fields__]:
+        raise CoachError(
+            f"{config.__name__} must not have the setting {taken[0]}, which follows from the algorithm's "
+            "`lr`, `models` and `extra_data`"
+        )
     bases = (*extra, command) if issubclass(command, config) else (*extra, config, command)
 
     def check(self: Any) -> None:

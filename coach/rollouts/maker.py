@@ -66,7 +66,7 @@ class ExperienceMaker:
         entropies: Sequence[Tensor | None] = [None] * len(samples)
         reference: Sequence[Tensor | None] = [None] * len(samples)
         if score_policy:
-            outputs = trainer.score("actor", groups, temperature=temperature, entropy=True)
+            outputs = trainer.score(next(iter(trainer.models)), groups, temperature=temperature, entropy=True)
             log_probs, entropies = (column.contiguous().split(lengths) for column in outputs.T)
         if "reference" in trainer.models:
             reference = trainer.score("reference", groups, temperature=temperature).split(lengths)
@@ -80,7 +80,7 @@ class ExperienceMaker:
 
     def _responder(self, config: OnlineConfig) -> Responder | EpisodeResponder:
         trainer = self._trainer
-        actor, options = trainer.models["actor"], {"tokenizer": trainer.tokenizer, "strategy": trainer.strategy}
+        actor, options = trainer.model, {"tokenizer": trainer.tokenizer, "strategy": trainer.strategy}
         options |= {"config": config, "sampler": self._sampler}
         if self.env is not None:
             return EpisodeResponder(actor, self.env, **options)
@@ -88,7 +88,7 @@ class ExperienceMaker:
 
     def _shortest_limit(self) -> int | None:
         """The longest row that every model which reads the actor's ids can take. One that lacks some ids is refused."""
-        tokenizer, vocab_size = self._trainer.tokenizer, self._trainer.models["actor"].vocab_size
+        tokenizer, vocab_size = self._trainer.tokenizer, self._trainer.model.vocab_size
         readers = list(self._trainer.models.items()) + [
             ("reward model", reward.model)
             for reward in self.rewards

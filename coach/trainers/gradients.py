@@ -1,5 +1,6 @@
 """From objectives to gradients that depend on neither the micro-batch size nor the number of ranks."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -70,6 +71,16 @@ def run_objectives(
     return {"loss": sum(weight * means[name] for name, weight in weights.items() if weight)} | means
 
 
+def check_terms(objectives: Sequence[Objective], first_role: str) -> None:
+    """Refuse names that would make two sums one, or hide one in the metrics."""
+    terms = [(name, term, objective.role) for objective in objectives for name, term in objective.terms.items()]
+    if repeated := [name for name, count in Counter(name for name, _, _ in terms).items() if count > 1]:
+        raise CoachError(f"two objectives have a term named {repeated[0]!r}: give each a name of its own")
+    weighted = [name for name, term, role in terms if term.coefficient and role in (None, first_role)]
+    if weighted != ["loss"] and any(name == "loss" for name, _, _ in terms):
+        raise CoachError(f"`loss` is the sum of the {first_role}'s terms, so only its sole term may have that name")
+
+
 class _SplitObjective:
     """An objective whose inputs are cut up by continuation or by completion, for whichever micro-batch has those."""
 
@@ -89,7 +100,7 @@ class _SplitObjective:
         for name, values in objective.inputs.items():
             if len(values) != sum(sizes):
                 raise CoachError(f"the input {name} has {len(values)} values, for {sum(sizes)} {objective.per}s")
-        self._inputs = {name: values.split(sizes) for name, values in objective.inputs.items()}
+        self._inputs = {name: torch.as_tensor(values).split(sizes) for name, values in objective.inputs.items()}
 
     def forward(self, micro: MicroBatch, **options: Any) -> Tensor:
         """The model's outputs. Every rank calls it, also one without work."""

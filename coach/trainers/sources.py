@@ -211,7 +211,8 @@ class RowSource(Source):
         for numbers in slices(len(self.eval_rows)):
             trainer.check_for_signal()
             batch = self._batch(numbers, numbers.start, training=False)
-            objectives = list(trainer.algorithm.objectives(batch))
+            with self._rewound():
+                objectives = trainer.objectives_of(batch)
             means = trainer.run_objectives(objectives, learn=False) | (logged := trainer.take_logged())
             terms = {name: term for objective in objectives for name, term in objective.terms.items()}
             coefficients |= {name: term.coefficient for name, term in terms.items() if term.coefficient}
@@ -230,6 +231,16 @@ class RowSource(Source):
     def _steps(self) -> int:
         per_epoch = math.ceil(len(self.streams["data"].rows) / self._config.batch_size)
         return self._config.max_steps or math.ceil(round((self._config.epochs or 1) * per_epoch, 9))
+
+    @contextmanager
+    def _rewound(self) -> Iterator[None]:
+        """In here each stream gives its first rows. Training goes on from where it was."""
+        draws = self.state_dict()
+        self.load_state_dict({})
+        try:
+            yield
+        finally:
+            self.load_state_dict(draws)
 
     def _batch(self, numbers: Sequence[int], first_draw: int, training: bool) -> Batch:
         if self._responder is None:

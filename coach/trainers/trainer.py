@@ -3,6 +3,7 @@
 It also starts, saves and ends a run, whether at its last step, on request, by a signal or on an error.
 """
 
+import json
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -33,7 +34,7 @@ from coach.strategies.heartbeat import LostRank
 from coach.strategies.prepared import PreparedModel, score, unwrap
 from coach.strategies.reference import Reference
 from coach.trainers import messages
-from coach.trainers.gradients import ROUTER_METRIC, run_objectives
+from coach.trainers.gradients import ROUTER_METRIC, check_terms, run_objectives
 from coach.trainers.identity import (
     Identity,
     algorithm_identity,
@@ -180,10 +181,17 @@ class Trainer(Generic[C]):
             return outputs
         return sum_per_completion(outputs * (batch := Batch(groups)).weights, batch.lengths.tolist())
 
-    def run_objectives(self, objectives: Iterable[Objective], *, learn: bool) -> dict[str, float]:
+    def objectives_of(self, batch: Batch) -> list[Objective]:
+        """The algorithm's."""
+        return (
+            [objectives] if isinstance(objectives := self.algorithm.objectives(batch), Objective) else list(objectives)
+        )
+
+    def run_objectives(self, objectives: Sequence[Objective], *, learn: bool) -> dict[str, float]:
         """Their terms and the first model's `loss`. With `learn`, each model that has any takes an optimizer step."""
         first, metrics = next(iter(self.optimizers)), dict(NO_UPDATE)
         by_role: dict[str, list[Objective]] = {}
+        check_terms(objectives, first)
         for objective in objectives:
             by_role.setdefault(objective.role or first, []).append(objective)
         if unknown := by_role.keys() - self.optimizers.keys():
@@ -273,10 +281,10 @@ class Trainer(Generic[C]):
     def _take_step(self) -> None:
         started, self._skipped, updates = time.perf_counter(), 0, []
         counters = [optimizer.counters() for optimizer in self.optimizers.values()]
-        self._snapshot = _Snapshot(deepcopy(self.position), deepcopy(self.algorithm.state_dict()), counters)
+        self._snapshot = _Snapshot(deepcopy(self.position), self._algorithm_state(), counters)
         for batch in self.source.batches():
             self.hooks.fire("on_learn_batch_start")
-            updates.append(self.run_objectives(self.algorithm.objectives(batch), learn=True) | self.take_logged())
+            updates.append(self.run_objectives(self.objectives_of(batch), learn=True) | self.take_logged())
             self.hooks.fire(
                 "on_learn_batch_end", dict(updates[-1]), batch if isinstance(batch, Experience) else batch.groups
             )
@@ -358,10 +366,17 @@ class Trainer(Generic[C]):
                 optimizer.zero_grad()
                 optimizer.set_counters(counters)
 
+    def _algorithm_state(self) -> dict[str, Any]:
+        """A copy, as a checkpoint would give it back. Tensors and arrays become lists and numbers."""
+        try:
+            return json.loads(json.dumps(self.algorithm.state_dict(), default=lambda array: array.tolist()))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise CoachError(f"the algorithm's state_dict must be JSON data: {error}") from error
+
     def _save(self, parent: Path | None) -> None:
         self._callback_states = self.world.once(self.hooks.state_dict)
         self._store.save(
-            parent, self.position, {"trainer": self.algorithm.state_dict(), "callbacks": self._callback_states}
+            parent, self.position, {"trainer": self._algorithm_state(), "callbacks": self._callback_states}
         )
 
     # Starting.
@@ -523,7 +538,7 @@ class Trainer(Generic[C]):
             parents.add(None)
         with suppress(Exception):  # it may be what failed; then the last states that it gave will do
             self._callback_states = self.hooks.state_dict() if self.world.rank == 0 else {}
-        state = {"trainer": self.algorithm.state_dict(), "callbacks": self._callback_states}
+        state = {"trainer": self._algorithm_state(), "callbacks": self._callback_states}
         for parent in sorted(parents, key=str):  # no pruning: an error may show that the latest weights are bad
             self._store.save(parent, self.position, state, prune=False)
 

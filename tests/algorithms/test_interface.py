@@ -3,6 +3,7 @@
 import ast
 import json
 import shutil
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,17 @@ import torch
 import yaml
 
 from coach import CoachError, algorithms
-from coach.algorithms import Algorithm, Frozen, GroupConfig, Objective, OnlineAlgorithm, Term, TrainConfig, Trained
+from coach.algorithms import (
+    Algorithm,
+    Frozen,
+    GroupConfig,
+    Objective,
+    OnlineAlgorithm,
+    Term,
+    TrainConfig,
+    Trained,
+    cross_entropy,
+)
 from coach.cli.main import main
 from coach.registry import ALGORITHMS
 from coach.sampling import Response, Sampler
@@ -132,6 +143,8 @@ def test_samples_of_other_weights_are_refused(tmp_path):
 
 
 class Reinforce(OnlineAlgorithm[GroupConfig]):
+    models = {"policy": Trained()}
+
     def objectives(self, batch):
         rewards = batch.per_token(lambda rollout: self.reward(rollout.sample))
         inputs = {"advantages": rewards - rewards.mean()}
@@ -163,8 +176,48 @@ def test_a_loss_can_see_the_logits_of_the_reference(lora_rank, tmp_path):
     assert rows[0]["drift"] == pytest.approx(0, abs=1e-10) and rows[1]["drift"] > 1e-5
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReplayConfig(TrainConfig):
+    share: "float" = 1.0
+
+
+class Replay(Algorithm[ReplayConfig]):
+    """It has tensors where numbers are asked for, and draws further rows in its evaluations too."""
+
+    extra_data = {"replay_data": "Further rows."}
+    seen = torch.tensor(0)
+
+    def objectives(self, batch):
+        self.seen = self.seen + batch.training
+        self.log(seen=self.seen)
+        yield Objective(
+            batch.groups, lambda x, w: {"nll": -x * w}, {"nll": Term(batch.weights.sum())}, {"w": [1] * batch.tokens}
+        )
+        yield cross_entropy(self.draw("replay_data", 2), "replayed", self.config.share)
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = torch.tensor(state["seen"])
+
+
+def test_evaluations_leave_training_as_it_is_and_tensors_count_as_numbers(tmp_path):
+    settings = {"max_steps": 4, "replay_data": PAIRS[:5], "share": 0.5, "eval_ratio": 0.25}
+    whole = train(Replay, tmp_path / "whole", **settings).metrics
+    train(Replay, tmp_path / "broken", eval_steps=1, callbacks=toy.StopAt(2), **settings)
+    resumed = train(Replay, tmp_path / "broken", eval_steps=1, **settings).metrics
+    assert [(row["loss"], row["seen"]) for row in resumed] == [(row["loss"], n) for n, row in enumerate(whole, 1)]
+    assert resumed[-1]["eval_loss"] == whole[-1]["eval_loss"]
+
+
 class Undecorated(TrainConfig):
     beta: float = 0.1
+
+
+def config_with(**kinds):
+    fields = [(name, kind, 1) for name, kind in kinds.items()]
+    return make_dataclass("Own", fields, bases=(TrainConfig,), frozen=True, kw_only=True)
 
 
 def algorithm_with(objective=None, config=TrainConfig, **attributes):
@@ -186,6 +239,12 @@ def algorithm_with(objective=None, config=TrainConfig, **attributes):
         (algorithm_with({"loss": lambda x: x.sum()}), "not a Tensor"),
         (algorithm_with({"loss": lambda x: {"a": x.detach()}}), "no update"),
         (algorithm_with({"inputs": {"old": torch.zeros(3)}}), r"the input old has 3 values, for \d+ tokens"),
+        (algorithm_with(rows="prompts"), "also be a subclass of SamplingConfig"),
+        (algorithm_with(config=config_with(clip=tuple[float, float])), "clip must be a number"),
+        (algorithm_with(config=config_with(lr=float)), "must not have the setting lr"),
+        (algorithm_with(state_dict=lambda _: {"a": object()}), "state_dict must be JSON"),
+        (algorithm_with(objectives=lambda _, b: [cross_entropy(b.groups, "a")] * 2), "two objectives have a term"),
+        (algorithm_with(objectives=lambda _, b: [cross_entropy(b.groups, n) for n in ("a", "loss")]), "sole term"),
         (algorithm_with({"role": "critic"}), "what trains is actor"),
     ],
 )

@@ -4,8 +4,10 @@ import json
 import os
 import signal
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
+import numpy
 import pandas
 import peft
 import pytest
@@ -20,7 +22,7 @@ from coach.cli.main import main
 from coach.plugins import load_plugin
 from coach.registry import ALGORITHMS
 from tests import launch, toy
-from tests.environments.scripted import Count
+from tests.environments.scripted import TEMPLATE, Count
 from tests.jobs import keywords
 from tests.tiny import tiny_folder, tiny_model, tiny_tokenizer
 
@@ -117,7 +119,63 @@ def test_a_run_takes_its_own_model_and_keeps_its_first_reference(settings):
     first.lm_head.weight.data += 1
     with pytest.raises(CoachError, match="the starting weights of pretrain"):
         train("dpo", first, output="run", max_steps=8, **settings)
-    assert len(list(Path("run/inputs").iterdir())) == 1, "the copy of a model that was refused is gone"
+    assert len(list(Path("run/inputs").glob("pretrain*"))) == 1, "the copy of a model that was refused is gone"
+
+
+def test_a_run_keeps_the_tokenizer_that_it_was_given():
+    tokenizer, chats = tiny_tokenizer(), [[{"role": "user", "content": "hi"}, {"role": "assistant", "content": "good"}]]
+    tokenizer.chat_template = TEMPLATE
+    first = train("sft", data=chats, tokenizer=tokenizer, output="run")
+    again = train("sft", first.model, data=chats, output="run", max_steps=3)
+    assert metrics(again) == metrics(train("sft", data=chats, tokenizer=tokenizer, max_steps=3))
+    assert again.tokenizer.chat_template == TEMPLATE
+
+
+def test_an_earlier_model_of_the_run_is_itself_as_a_reference():
+    early = train("dpo", output="run").model
+    train("dpo", output="run", max_steps=4)
+    last = train("dpo", output="run", max_steps=5, reference=early, accept_changes=True).metrics[-1]
+    assert last["loss"] < 0.69, "the run's latest model as the reference would give ln 2"
+
+
+def test_a_resized_model_needs_its_tokenizer_and_only_lora_is_taken():
+    model = AutoModelForCausalLM.from_pretrained("base")
+    tuned = peft.get_peft_model(deepcopy(model), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(CoachError, match="PROMPT_TUNING: coach takes LoRA"):
+        train("sft", tuned)
+    model.resize_token_embeddings(302)
+    with pytest.raises(CoachError, match="has been resized: give tokenizer="):
+        train("sft", model)
+
+
+def test_changed_arrays_and_datasets_among_arguments_are_noticed_and_other_objects_are_not_compared():
+    class Holding(Count):
+        def __init__(self, **arguments):
+            pass
+
+    def play(steps, word="a", middle=0):
+        array = numpy.zeros(5000)
+        array[2500] = middle
+        held = {"rows": Dataset.from_dict({"q": [word]}), "array": array, "client": Count()}
+        return train("grpo", data=None, env=Holding, env_args=held, output="run", max_steps=steps, **SAMPLING)
+
+    def weighted(completion_ids, weights):
+        return [weights[0] * ids[0] for ids in completion_ids]
+
+    play(1)
+    assert len(play(2).metrics) == 2
+    for change, name in (({"word": "b"}, "rows"), ({"middle": 1}, "array")):
+        with pytest.raises(CoachError, match=f"differ in env_args.{name}"):
+            play(3, **change)
+    train(
+        "grpo",
+        reward=partial(weighted, weights=numpy.ones(2)),
+        output="other",
+        reward_weights=numpy.ones(1),
+        **SAMPLING,
+    )
+    with pytest.raises(CoachError, match="the arguments of reward"):
+        train("grpo", reward=partial(weighted, weights=-numpy.ones(2)), output="other", reward_weights=[1], **SAMPLING)
 
 
 def test_a_loaded_model_that_was_changed_trains_as_it_is_and_not_as_its_files_are():
@@ -166,6 +224,7 @@ def test_a_list_of_strings_is_files_if_they_look_like_it_and_otherwise_texts():
     assert metrics(train("sft", data=["a.txt"])) == metrics(
         train("sft", data=["the film was good", "the story was bad"])
     )
+    assert len(train("grpo", data=["12/4=", "9/3"], reward=toy.even_share, **SAMPLING).metrics) == 2
     with pytest.raises(CoachError, match=r"b\.jsonl"):
         train("sft", data=["a.txt", "b.jsonl"])
 

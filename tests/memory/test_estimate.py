@@ -48,6 +48,11 @@ def test_frozen_models_are_split_offloaded_or_left_out(llama_8b):
     assert reference(lora_rank=8) is reference("grpo", kl_coef=0) is None
 
 
+def test_a_teachers_output_layer_is_held_while_the_student_learns(llama_8b):
+    found = parts(estimate_memory("distill", llama_8b, teacher=str(llama_8b), gpu_gib=80), "teacher")
+    assert (found["weights"], found["a copy of the output layer"]) == (2 * WEIGHTS, 2 * 128256 * 4096)
+
+
 def test_qlora_and_sampling_by_hand(llama_8b):
     found = parts(estimate_memory("grpo", llama_8b, gpu_gib=24, lora_rank=16, quantize="nf4", cache_tokens=1000))
     body = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
