@@ -1,6 +1,7 @@
 """Users' own code, named as `file.py:name`, and its arguments, which may hold a key and are never shown."""
 
 import functools
+import hashlib
 import importlib.util
 import inspect
 import os
@@ -12,6 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
+
+import numpy as np
 
 from coach.errors import CoachError
 from coach.keys import derive_key
@@ -95,6 +98,17 @@ def with_arguments(function: Callable[..., Any], args: Mapping[str, Any], what: 
     bound = WithArguments(function, **args)
     bound.setting = setting
     return bound
+
+
+def content_digest(value: Any) -> str | None:
+    """For an array, a tensor, a DataFrame or a `Dataset`, whose text shows only a part of it. None for all else."""
+    if hasattr(value, "_fingerprint"):
+        return f"<rows {value._fingerprint}>"
+    if isinstance(value, type) or not hasattr(value, "__array__"):
+        return None
+    array = np.asarray(value.detach().cpu().double() if hasattr(value, "detach") else value)
+    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    return f"<array {array.shape} {hashlib.sha256(content).hexdigest()[:16]}>"
 
 
 def labels_of(args: Mapping[str, Any], setting: str) -> dict[str, str]:

@@ -19,7 +19,7 @@ from coach.rewards import load_reward
 from coach.strategies import HybridAdam, StrategyConfig, make_strategy
 from coach.trainers import PPOTrainer
 
-FAMILIES = {
+FAMILIES: dict[str, tuple[type, type]] = {
     "gpt2": (models.GPTActor, models.GPTCritic),
     "bloom": (models.BLOOMActor, models.BLOOMCritic),
     "opt": (models.OPTActor, models.OPTCritic),

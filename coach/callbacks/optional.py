@@ -199,7 +199,7 @@ class PerformanceEvaluator(Callback):
     def on_make_experience_end(self, experience: Experience) -> None:
         # The actor passes over each token to sample it, and again to score it unless that is left to the update.
         scored = all(rollout.entropies is not None for rollout in experience.rollouts)
-        self._add("experience", experience, 2 * (scored * self._sizes["actor"] + sum(self._sizes.values())))
+        self._add("experience", experience, 2 * (scored * next(iter(self._sizes.values())) + sum(self._sizes.values())))
 
     def on_learn_batch_start(self) -> None:
         self._started = self._now()

@@ -21,7 +21,7 @@ from coach.environments.tools import ToolSettings
 from coach.errors import CoachError
 from coach.jobs.dry_run import check_memory, start_ranks
 from coach.jobs.models import check_vocabulary, load_models, plan_models
-from coach.jobs.older_data import offering_a_way_on
+from coach.jobs.older_data import with_resume_advice
 from coach.jobs.settings import OnlineCommand, TrainCommand, name_of
 from coach.models import families, loading
 from coach.rewards import Reward, load_reward
@@ -125,7 +125,7 @@ class Job:
         self._env: EnvironmentFactory | None = None
         self._data: Rows[Any] | None = None
         self._eval_data: Rows[Any] | None = None
-        with offering_a_way_on(settings, world, self._try_reading):
+        with with_resume_advice(settings, world, self._try_reading):
             if getattr(settings, "env", None):
                 self._env = load_env(settings, self.strategy, self._tokenizer, self._objects.settings)
             else:

@@ -17,7 +17,7 @@ S = TypeVar("S", bound=TrainCommand)
 
 
 @contextmanager
-def offering_a_way_on(settings: S, world: World, read: Callable[[S], Any]) -> Iterator[None]:
+def with_resume_advice(settings: S, world: World, read: Callable[[S], Any]) -> Iterator[None]:
     """Around reading the data of `settings`. Other settings are offered only if `read` takes them."""
     try:
         yield

@@ -19,7 +19,7 @@ from itertools import takewhile
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, get_args
 
-from coach.plugins import REFERENCE, is_plugin, load_plugin, plugin_module
+from coach.plugins import REFERENCE, content_digest, is_plugin, load_plugin, plugin_module
 from coach.runs.definitions import MUTATORS, Definitions, is_users_file
 
 _WRAPPERS = ("coach.rewards.", "coach.environments.")
@@ -202,6 +202,8 @@ class _ValueFormatter:
             return repr((value.pattern, value.flags))
         if isinstance(value, type):
             return None if _is_coachs(value) else value.__name__
+        if digest := content_digest(value):
+            return digest
         arguments = self.arguments(value, depth)
         name = getattr(value, "__name__", "") if inspect.isroutine(value) else ""
         return f"{name}{sorted(arguments.items())}" if name or arguments else None

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from coach.config.base import ARGUMENTS, PRIVATE, Config
-from coach.plugins import REFERENCE, SHORTEST_SECRET, labels_of
+from coach.plugins import REFERENCE, SHORTEST_SECRET, content_digest, labels_of
 from coach.registry import ALGORITHMS
 
 _LIBRARIES = ("coach", "torch", "transformers", "datasets", "colossalai")
@@ -38,8 +38,12 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@[\w.-]+)?(?:#[\w.+%:\[\]-
 
 
 def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` as a JSON file would give them back: tuples become lists, and paths and other objects become text."""
-    return json.loads(json.dumps(settings, default=str))
+    """`settings` as a JSON file would give them back. Tuples become lists, arrays digests, and other objects text."""
+
+    def as_text(value: object) -> str:
+        return content_digest(value) or re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+    return json.loads(json.dumps(settings, default=as_text))
 
 
 def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
