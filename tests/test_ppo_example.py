@@ -65,7 +65,7 @@ def test_the_demos_held_out_prompts_are_not_trained_on():
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("strategy", toy.STRATEGIES)
 def test_the_demo_learns(tmp_path, strategy, ranks):
-    env = launch.environment(HF_HUB_OFFLINE="0", OMP_NUM_THREADS=str(2 // ranks))
+    env = launch.environment(HF_HUB_OFFLINE="0", OMP_NUM_THREADS="1")  # more would spin beside the other worker
     status, output = launch.run(
         launch.torchrun(ranks, SCRIPT, "--strategy", strategy, "--output", tmp_path), 1700, env=env
     )
