@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from transformers import PreTrainedModel
 
 from coach.models.forwards import Forward
-from coach.models.packing import Attend
+from coach.models.packing import Attend, AttentionOptions
 from coach.models.transfer import materialize, plain_tensor
 
 _LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
@@ -45,7 +45,7 @@ def _attention(block: Any, *args: Any, coach_attend: Attend | None = None, **kwa
         q, k = block.q_norm(q), block.k_norm(k)
     rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
     q, k = (rotate(plain_tensor(part).transpose(1, 2), plain_tensor(cos), plain_tensor(sin)) for part in (q, k))
-    output = coach_attend(block.layer_idx, q, k, v.transpose(1, 2), block.scaling)
+    output = coach_attend(block.layer_idx, q, k, v.transpose(1, 2), AttentionOptions(block.scaling))
     return block.o_proj(output.transpose(1, 2).flatten(2)), None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +26,20 @@ log = logging.getLogger(__name__)
 
 IMPLEMENTATION = "coach"
 
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
-"""(layer, query, key, value, scale) to the output, all tensors being [batch, heads, tokens, head size]."""
+
+class AttentionOptions(NamedTuple):
+    """What a layer does to its attention scores."""
+
+    scale: float | None = None
+    window: int | None = None
+    """A query sees only so many keys, its own included."""
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """[heads] A further score in each softmax, which has no value."""
+
+
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
+"""(layer, query, key, value, options) to the output, all tensors being [batch, heads, tokens, head size]."""
 
 
 @dataclass(frozen=True)
@@ -139,24 +151,23 @@ class GroupAttention:
         self._lengths = [length for lengths in self._groups for length in lengths]
         self._varlen: VarlenAttention | None = None
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if not (supports(query) and _kernel_agrees(query.device, query.dtype, query.shape[-1])):
-            return self.per_segment(query, key, value, scale)
+            return self.per_segment(query, key, value, options)
         self._varlen = self._varlen or VarlenAttention(self._groups, query.device)
-        return self._varlen(query, key, value, scale)
+        return self._varlen(query, key, value, options)
 
-    def per_segment(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def per_segment(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """One call of torch's attention for each prefix and each continuation."""
         # `split` has one concatenation as its backward, where every slice would have a full-size tensor of zeros.
         pieces = zip(*(tensor.split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True)
         outputs = []
         for lengths in self._groups:
             q, prefix_k, prefix_v = next(pieces)
-            outputs.append(attend(q, prefix_k, prefix_v, scale))
-            for length in lengths[1:]:
+            outputs.append(attend(q, prefix_k, prefix_v, options))
+            for _ in lengths[1:]:
                 q, k, v = next(pieces)
-                visible = torch.ones(length, lengths[0] + length, dtype=torch.bool, device=q.device).tril(lengths[0])
-                outputs.append(attend(q, torch.cat([prefix_k, k], 2), torch.cat([prefix_v, v], 2), scale, visible))
+                outputs.append(attend(q, torch.cat([prefix_k, k], 2), torch.cat([prefix_v, v], 2), options))
         return torch.cat(outputs, dim=2)
 
 
@@ -183,7 +194,7 @@ class VarlenAttention:
         )
         self._starts, self._longest = (query_starts, key_starts), (max(queries), max(keys))
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """All tensors are [1, heads, tokens, head size]."""
         q, k, v = (plain_tensor(tensor)[0].transpose(0, 1) for tensor in (query, key, value))
         if self._order is not None:
@@ -191,7 +202,7 @@ class VarlenAttention:
         if (shared := q.shape[1] // k.shape[1]) > 1:  # older releases of torch do not share keys between heads
             k, v = k.repeat_interleave(shared, dim=1), v.repeat_interleave(shared, dim=1)
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        output = varlen_attn(q, k, v, *self._starts, *self._longest, scale=scale, window_size=(-1, 0))
+        output = varlen_attn(q, k, v, *self._starts, *self._longest, scale=options.scale, window_size=(-1, 0))
         assert isinstance(output, Tensor)
         return output.transpose(0, 1)[None]
 
@@ -209,23 +220,27 @@ def _kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> 
     groups = [[3, 2, 4], [5]]
     q, k, v = torch.randn(3, 1, 2, 14, head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     try:
-        output = VarlenAttention(groups, device)(q, k, v, None)
-        torch.testing.assert_close(output, GroupAttention(groups).per_segment(q, k, v, None), atol=0.05, rtol=0)
+        output = VarlenAttention(groups, device)(q, k, v, AttentionOptions())
+        torch.testing.assert_close(
+            output, GroupAttention(groups).per_segment(q, k, v, AttentionOptions()), atol=0.05, rtol=0
+        )
     except (AssertionError, RuntimeError) as error:  # a build without flash attention raises RuntimeError
         log.warning("torch's variable-length attention fails here, so rows are attended to in turn: %s", error)
         return False
     return True
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, visible: Tensor | None = None) -> Tensor:
-    """Attention under the mask `visible`, or causal without one."""
+def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    """Causal attention of the last tokens of a sequence to all of its keys."""
+    new, past = query.shape[2], key.shape[2] - query.shape[2]
+    visible = torch.ones(new, past + new, dtype=torch.bool, device=query.device).tril(past) if past else None
     grouped = query.shape[1] != key.shape[1]
     if grouped and query.is_cuda and (visible is not None or query.dtype == torch.float32):
         # Of the fused GPU kernels only flash attention shares keys between heads, and it takes no mask and no fp32.
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
         grouped = False
     return nn.functional.scaled_dot_product_attention(
-        query, key, value, attn_mask=visible, is_causal=visible is None, scale=scale, enable_gqa=grouped
+        query, key, value, attn_mask=visible, is_causal=visible is None, scale=options.scale, enable_gqa=grouped
     )
 
 
@@ -242,7 +257,9 @@ def _attention_forward(
     if coach_attend is None:  # the transformers model was called directly
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     layer: Any = module.layer_idx
-    return coach_attend(layer, query, key, value, options.get("scaling")).transpose(1, 2).contiguous(), None
+    return coach_attend(layer, query, key, value, AttentionOptions(options.get("scaling"))).transpose(
+        1, 2
+    ).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention_forward)

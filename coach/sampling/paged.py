@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from coach.models import Actor, forwards
-from coach.models.packing import attention_inputs, token_inputs
+from coach.models.packing import AttentionOptions, attention_inputs, token_inputs
 from coach.models.transfer import to_device
 from coach.sampling.pages import ChunkAttention, Pages, PageTable, TokenAttention
 from coach.sampling.rows import Row
@@ -153,7 +153,7 @@ class PagedDecoder:
         chunks = [ChunkAttention(*chunk, self._device) for chunk in zip(tables[single:], new[single:], strict=True)]
         singles: TokenAttention | None = None
 
-        def attention(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        def attention(layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
             nonlocal singles
             # Written first, so that a row can read the pages that another fills in this same pass.
             cache = self._layer(layer, k)
@@ -161,10 +161,10 @@ class PagedDecoder:
             outputs = []
             if single:
                 singles = singles or TokenAttention(tables[:single], size, q)
-                outputs.append(singles(cache, q[:, :, :single], scale))
+                outputs.append(singles(cache, q[:, :, :single], options.scale))
             if chunks:
                 pieces = (tensor[:, :, single:].split(new[single:], dim=2) for tensor in (q, k, v))
-                outputs += (chunk(cache, *qkv, scale) for chunk, *qkv in zip(chunks, *pieces, strict=True))
+                outputs += (chunk(cache, *qkv, options) for chunk, *qkv in zip(chunks, *pieces, strict=True))
             return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
 
         model, last = self._actor.model, [end - 1 for end in accumulate(new)]

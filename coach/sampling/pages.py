@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coach.models.packing import attend
+from coach.models.packing import AttentionOptions, attend
 from coach.models.transfer import to_device
 
 _PageKey = tuple[int, tuple[int, ...]]
@@ -105,18 +105,15 @@ class ChunkAttention:
     def __init__(self, table: PageTable, new: int, device: torch.device) -> None:
         self._length, self._past = table.length, table.length - new
         self._pages = to_device(table.pages, device)
-        self._visible = None
-        if self._past > new:
-            self._visible = torch.ones(new, table.length, dtype=torch.bool, device=device).tril(self._past)
 
-    def __call__(self, cache: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, cache: Tensor, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         if not self._past:
-            return attend(q, k, v, scale)
+            return attend(q, k, v, options)
         k, v = cache.index_select(2, self._pages).flatten(2, 3)[:, None, :, : self._length]
-        if self._visible is not None:
-            return attend(q, k, v, scale, self._visible)
+        if self._past > q.shape[2]:
+            return attend(q, k, v, options)
         # The causal kernel skips half of the work, which pays for a few idle queries.
-        return attend(torch.nn.functional.pad(q, (0, 0, self._past, 0)), k, v, scale)[:, :, self._past :]
+        return attend(torch.nn.functional.pad(q, (0, 0, self._past, 0)), k, v, options)[:, :, self._past :]
 
 
 class TokenAttention:
