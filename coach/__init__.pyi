@@ -36,6 +36,7 @@ class _Common(TypedDict, total=False):
     timeout: float
     deterministic: bool
     tf32: bool
+    compile: Literal["auto"] | bool
     offload: bool
     offload_parts: Literal["optimizer", "parameters", "frozen"] | Sequence[Literal["optimizer", "parameters", "frozen"]]
     lr: float | None
@@ -105,7 +106,7 @@ class _Online(_Common, total=False):
     repetition_penalty: float
     stop_token_ids: int | Sequence[int]
     stop_strings: str | Sequence[str]
-    cache_tokens: int
+    cache_tokens: int | None
     max_turns: int | None
     invalid_penalty: float
     limit_penalty: float
@@ -199,7 +200,7 @@ class _Distill(_Common, total=False):
     repetition_penalty: float
     stop_token_ids: int | Sequence[int]
     stop_strings: str | Sequence[str]
-    cache_tokens: int
+    cache_tokens: int | None
     on_policy: bool | None
     divergence: Literal["forward_kl", "reverse_kl", "jsd"] | None
     beta: float

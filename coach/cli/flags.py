@@ -124,9 +124,9 @@ def _options(field: Field[Any]) -> dict[str, Any]:
     if "positional" in field.metadata:
         return {"nargs": "*", "metavar": _shown_as(field)}
     kinds = (field.type, *get_args(field.type))
-    if bool in kinds:
-        return {"nargs": "?", "const": "true", "metavar": "{true,false}"}
     choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    if bool in kinds:
+        return {"nargs": "?", "const": "true", "metavar": f"{{{','.join([*choices, 'true', 'false'])}}}"}
     metavar = f"{{{','.join(choices)}}}" if choices else field.name.upper()
     return {"nargs": "+" if get_origin(field.type) is list else None, "metavar": metavar}
 

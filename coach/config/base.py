@@ -56,9 +56,12 @@ class Config:
             value = getattr(self, field.name)
             if value is None and type(None) not in get_args(field.type):
                 raise CoachError(f"{field.name} needs a value: give one, or leave the setting out")
-            kind = get_args(field.type)[0] if get_origin(field.type) is Union else field.type  # an optional choice
-            if value is not None and get_origin(kind) is Literal and value not in get_args(kind):
-                raise CoachError(f"unknown {field.name} {value!r}: choose from {', '.join(map(str, get_args(kind)))}")
+            kinds = get_args(field.type) if get_origin(field.type) is Union else (field.type,)
+            if value is None or get_origin(kinds[0]) is not Literal or (bool in kinds and isinstance(value, bool)):
+                continue
+            if value not in get_args(kinds[0]):
+                choices = [*map(str, get_args(kinds[0])), *["true", "false"] * (bool in kinds)]
+                raise CoachError(f"unknown {field.name} {value!r}: choose from {', '.join(choices)}")
 
     def is_set(self, name: str) -> bool:
         """Whether the setting `name` was given."""

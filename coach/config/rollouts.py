@@ -45,8 +45,9 @@ class SamplingConfig(DataConfig):
     stop_strings: list[str] = field(default_factory=list)
     """Texts that end a response. The token that completes one is kept."""
 
-    cache_tokens: int = 32768
-    """The most tokens in a rank's key-value cache. Rows queue for it. It changes memory and speed only."""
+    cache_tokens: int | None = None
+    """The most tokens in a rank's key-value cache. Rows queue for it. By default, what fits in memory and a batch can
+    use. It changes memory, speed and rounding only."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

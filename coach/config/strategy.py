@@ -78,6 +78,9 @@ class StrategyConfig(Config):
     tf32: bool = False
     """Let a GPU round the inputs of fp32 matrix products to ten bits, which makes them several times as fast."""
 
+    compile: Literal["auto"] | bool = "auto"
+    """Compile the models' passes. auto does so where it pays and the machine can. It changes speed and rounding."""
+
     offload: bool = False
     """Keep in the host's memory all that the strategy can, to save the GPU's. It changes memory and speed only."""
 

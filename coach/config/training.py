@@ -231,7 +231,7 @@ FREE_ON_RESUME = frozenset(
         # They get a run past a failing reward or a slow environment.
         *("reward_timeout", "on_reward_error", "env_timeout", "stall_timeout", "reward_retries"),
         # They change speed, memory and rounding.
-        *("strategy", "precision", "initial_scale", "timeout", "deterministic", "tf32"),
+        *("strategy", "precision", "initial_scale", "timeout", "deterministic", "tf32", "compile"),
         *("micro_batch_tokens", "cache_tokens", "cache_reference", "gradient_checkpointing"),
         *("critic_gradient_checkpointing", "offload", "offload_parts"),
         *("parallel_episodes", "env_threads"),

@@ -243,7 +243,7 @@ def _remedies(estimate: MemoryEstimate) -> Iterator[str]:
     free = {
         "gradient_checkpointing": True,
         "micro_batch_tokens": min(settings.micro_batch_tokens, max(row_tokens, 1024)),
-        **({"cache_tokens": min(settings.cache_tokens, max(row_tokens, 8192))} if workload.samples else {}),
+        **({"cache_tokens": min(settings.cache_tokens or 32768, max(row_tokens, 8192))} if workload.samples else {}),
         "precision": "bf16" if machine.precision(settings) == "fp32" else settings.precision,
         "strategy": "fsdp",
     }

@@ -224,7 +224,8 @@ class MemoryFormulas:
         copied = sizes.trained + sizes.frozen if self._emulated else gathered
         yield Part(model.role, "a whole copy to sample from", itemsize * copied, SAMPLING)
         tokens = max(
-            lengths.row_tokens, min(self._settings.cache_tokens, (lengths.sampled_tokens or math.inf) / self._ranks)
+            lengths.row_tokens,
+            min(self._settings.cache_tokens or 32768, (lengths.sampled_tokens or math.inf) / self._ranks),
         )
         yield Part(model.role, "key-value cache", itemsize * sizes.cache * tokens, SAMPLING)
         yield Part(model.role, "activations", self._layer_activations(sizes) + self._logits(sizes), SAMPLING)

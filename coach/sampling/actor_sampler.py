@@ -50,7 +50,7 @@ class ActorSampler(Sampler):
     @contextmanager
     def sampling(self, config: SamplingConfig, multi_turn: bool = False) -> Iterator[None]:
         """Gathers the weights once, and frees them and the cache at the end."""
-        model, budget = self._model, config.cache_tokens
+        model, budget = self._model, config.cache_tokens or 32768
         self.config, self._multi_turn, self.running = config, multi_turn, 0
         with model.engine.gathered() if isinstance(model, PreparedModel) else nullcontext(model.eval()) as actor:
             lookahead = TURN_LOOKAHEAD if multi_turn else LOOKAHEAD

@@ -208,7 +208,7 @@ flags:
      lora_rank: 0, lora_alpha: null, lora_targets: [], lora_train_modules: [], lora_train_bias: none,
      lora_train_tokens: null, quantize: null, adapter_only: false,
      save_steps: 100, save_minutes: 10, keep_checkpoints: 2, callback: [], callback_args: {},
-     strategy: auto, initial_scale: null, deterministic: false, tf32: false, gradient_checkpointing: false,
+     strategy: auto, initial_scale: null, deterministic: false, tf32: false, compile: auto, gradient_checkpointing: false,
      offload: false, offload_parts: [], dry_run: false, dry_run_ranks: null, dry_run_gpu_gib: null, check_memory: true}
   sft rm dpo kto ppo grpo trpa distill: {eval_data: [], resume_from: null}
   sft rm dpo kto distill data: {data: required}
@@ -216,7 +216,7 @@ flags:
   ppo grpo trpa agent eval generate: {data: []}
   ppo grpo trpa distill agent eval generate:
     {max_new_tokens: null, do_sample: true, temperature: 1, top_k: null, top_p: 1, repetition_penalty: 1,
-     stop_token_ids: [], stop_strings: [], cache_tokens: 32768}
+     stop_token_ids: [], stop_strings: [], cache_tokens: null}
   ppo grpo trpa agent eval:
     {env: null, env_args: {}, max_turns: null, invalid_penalty: 0, limit_penalty: 0, error_penalty: null,
      parallel_episodes: 256, env_threads: 16, env_timeout: 600, stall_timeout: null}

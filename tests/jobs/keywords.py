@@ -48,6 +48,7 @@ def _text(kind):
     if get_origin(kind) is list:
         return f"{(item := _text(get_args(kind)[0]))} | Sequence[{item}]"
     text = re.sub(r"Optional\[(.*)\]", r"\1 | None", str(kind).replace("typing.", ""))
+    text = re.sub(r"^Union\[(.*), (\w+)\]$", r"\1 | \2", text)
     return kind.__name__ if isinstance(kind, type) else text
 
 
