@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import LlamaConfig
 
-from benchmarks.against_trl.__main__ import spread
+from benchmarks.against_trl.report import spread
 from coach.callbacks import Callback
 from coach.models import LlamaActor
 from coach.strategies import OptimizerConfig, StrategyConfig, make_optimizer, make_strategy

@@ -1,5 +1,6 @@
 """The least time that a step could take here: its matrix products, and for sampling the reading of the weights."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
@@ -10,7 +11,7 @@ import torch
 from benchmarks.against_trl.workloads import PPO_EPOCHS, Workload
 from coach.data import Group
 from coach.models import families
-from coach.strategies import NaiveStrategy
+from coach.strategies import StrategyConfig, make_strategy
 from coach.strategies.hardware import DTYPES
 
 
@@ -31,12 +32,15 @@ class Rates:
 def floor(workload: Workload, model: Any, groups: Sequence[Group], rates: Rates) -> float:
     """Seconds for `groups`, without attention.
 
-    A prefix counts once, and the last feed-forward layer and the logits only where there is a loss.
+    A prefix counts once, and the last feed-forward layer and the logits only where there is a loss. An episode's
+    observations are read as a prompt is.
     """
     body = sum(p.numel() for name, p in model.named_parameters() if _is_product(model, name, p))
     head = model.get_output_embeddings().weight.numel()
-    prompts = sum(len(group.prefix) for group in groups)
-    responses = [len(own.ids) for group in groups for own in group.continuations]
+    continuations = [continuation for group in groups for continuation in group.continuations]
+    responses = [len(continuation.trained) for continuation in continuations]
+    observations = sum(len(continuation.ids) for continuation in continuations) - sum(responses)
+    prompts = sum(len(group.prefix) for group in groups) + observations
     last = families.last_dense_layer(model)
     unwanted = 0 if last is None else sum(p.numel() for p in last.get_submodule("mlp").parameters() if p.ndim == 2)
     reading = 2 * (body - unwanted) * prompts / rates.operations
@@ -48,6 +52,8 @@ def floor(workload: Workload, model: Any, groups: Sequence[Group], rates: Rates)
         return learning + policy * (workload.trainer == "dpo")
     running = [sum(length > position for length in responses) for position in range(1, max(responses))]
     sampling = reading + (body + head) * sum(max(2 * rows / rates.operations, 1 / rates.weights) for rows in running)
+    if workload.trainer == "sampler":
+        return sampling
     if workload.trainer == "grpo":
         return sampling + policy + learning
     return sampling + 2 * (policy + value) + PPO_EPOCHS * (learning + 3 * value)
@@ -69,5 +75,5 @@ def _best(work: Callable[[], Any]) -> float:
 
 
 if __name__ == "__main__":
-    precision = NaiveStrategy().precision
+    precision = make_strategy(StrategyConfig().with_keywords({"precision": sys.argv[1]})).precision
     print(precision, *astuple(Rates.measure(DTYPES[precision])))
