@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -30,6 +31,12 @@ from coach.errors import CoachError
 
 # These keep their positions in `position_ids` and do nothing in attention but a causal softmax.
 _PACKABLE = {"gpt2", "opt", "roberta", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
+# These apply the config's `sliding_window` in every layer, and these in the layers that `layer_types` names.
+_ALL_SLIDING = {"mistral", "ministral3", "mixtral", "phi3", "qwen3_moe", "starcoder2"}
+_SOME_SLIDING = {
+    *("cohere2", "exaone4", "gemma2", "gemma3_text", "gpt_oss", "ministral", "olmo3"),
+    *("qwen2", "qwen2_moe", "qwen3", "smollm3"),
+}
 # These have their layers under this name, and each ends by adding the output of its `mlp` to the states.
 _DENSE_LAYERS = {"gpt2": "h", "llama": "layers", "mistral": "layers", "qwen2": "layers", "qwen3": "layers"}
 # These count positions from just after the pad index.
@@ -81,8 +88,32 @@ def make_causal(model: PreTrainedModel) -> None:
 
 
 def needs_eager_attention(config: PreTrainedConfig) -> bool:
-    """The fused attention kernel cannot cap its scores."""
-    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+    """Whether transformers' `sdpa` attention would leave out a soft cap or sinks."""
+    return config.model_type == "gpt_oss" or bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+
+
+def eager_attention(block: nn.Module) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """The attention function of the block's own family."""
+    return sys.modules[type(block).__module__].eager_attention_forward
+
+
+def sliding_window(config: PreTrainedConfig, layer: int) -> int | None:
+    """How many keys a query sees in this layer of a family that packs, or None if it sees all."""
+    kind = config.model_type
+    slides = kind in _ALL_SLIDING or (kind in _SOME_SLIDING and config.layer_types[layer] == "sliding_attention")
+    return config.sliding_window if slides else None
+
+
+def reads_device_values(model: PreTrainedModel) -> bool:
+    """Whether the forward of a model that packs reads tensors on the host, so that no CUDA graph can hold it.
+
+    Experts read how many tokens each has got, except in torch's grouped kernel for bf16 on Hopper and Blackwell.
+    """
+    if not is_mixture(model):
+        return False
+    weight = model.get_input_embeddings().weight
+    grouped = model.config.get_text_config()._experts_implementation == "grouped_mm" and weight.dtype == torch.bfloat16
+    return not (grouped and weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] in (9, 10))
 
 
 def fuse_activations(model: PreTrainedModel) -> None:

@@ -3,40 +3,39 @@
 Groups are packed end to end where the model allows that, with each prefix computed once. Otherwise they are padded.
 """
 
+import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, product
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from coach.data.groups import Group
+from coach.errors import CoachError
 from coach.models import families
-from coach.models.transfer import plain_tensor, to_device
+from coach.models.attention import AttentionOptions, attend, attend_in_blocks, repeat_heads
+from coach.models.transfer import materialize, plain_tensor, to_device
 
 log = logging.getLogger(__name__)
 
 IMPLEMENTATION = "coach"
 
+_VARLEN_SHARES_KEYS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
-class AttentionOptions(NamedTuple):
-    """What a layer does to its attention scores."""
-
-    scale: float | None = None
-    window: int | None = None
-    """A query sees only so many keys, its own included."""
-    softcap: float | None = None
-    sinks: Tensor | None = None
-    """[heads] A further score in each softmax, which has no value."""
-
+# transformers hands these keywords on to attention, where they change nothing: a scorer has no dropout, and the window
+# is read from the config, as transformers' own masks read it.
+_IGNORED = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict"}
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 """(layer, query, key, value, options) to the output, all tensors being [batch, heads, tokens, head size]."""
@@ -152,7 +151,8 @@ class GroupAttention:
         self._varlen: VarlenAttention | None = None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if not (supports(query) and _kernel_agrees(query.device, query.dtype, query.shape[-1])):
+        sinks = options.sinks is not None
+        if not (supports(query) and _kernel_agrees(query.device, query.dtype, query.shape[-1], sinks)):
             return self.per_segment(query, key, value, options)
         self._varlen = self._varlen or VarlenAttention(self._groups, query.device)
         return self._varlen(query, key, value, options)
@@ -175,7 +175,8 @@ class VarlenAttention:
     """All packed groups in one call of flash attention's variable-length kernel, on GPUs that have it.
 
     Each segment is one sequence to the kernel. A continuation's keys are its prefix's and then its own. The kernel
-    aligns its causal mask at the last query and the last key, so every query sees all of the prefix.
+    aligns its mask at the last query and the last key, so a window reaches back into the prefix. It cannot cap its
+    scores: under a soft cap the same sequences go through blocks of queries.
     """
 
     def __init__(self, groups: Sequence[Sequence[int]], device: torch.device) -> None:
@@ -189,22 +190,71 @@ class VarlenAttention:
                 keys.append(length + lengths[0] if number else length)
                 start += length
         self._order = None if keys == queries else to_device(torch.cat(order), device)
-        query_starts, key_starts = (
-            to_device([0, *accumulate(lengths)], device, torch.int32) for lengths in (queries, keys)
-        )
-        self._starts, self._longest = (query_starts, key_starts), (max(queries), max(keys))
+        query_starts = to_device([0, *accumulate(queries)], device, torch.int32)
+        # Newer releases of torch use their fastest kernel only if the two are one tensor.
+        key_starts = query_starts if keys == queries else to_device([0, *accumulate(keys)], device, torch.int32)
+        self._sequences = (query_starts, key_starts, max(queries), max(keys))
+        self._first_keys = np.repeat(np.cumsum(keys) - keys, queries)
+        self._own_keys = np.arange(start) + np.repeat(np.cumsum(keys) - np.cumsum(queries), queries)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """All tensors are [1, heads, tokens, head size]."""
         q, k, v = (plain_tensor(tensor)[0].transpose(0, 1) for tensor in (query, key, value))
         if self._order is not None:
             k, v = k.index_select(0, self._order), v.index_select(0, self._order)
-        if (shared := q.shape[1] // k.shape[1]) > 1:  # older releases of torch do not share keys between heads
-            k, v = k.repeat_interleave(shared, dim=1), v.repeat_interleave(shared, dim=1)
+        if options.softcap:
+            key, value = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+            return attend_in_blocks(query, key, value, options, self._first_keys, self._own_keys)
+        if not _VARLEN_SHARES_KEYS:
+            k, v = repeat_heads(q, k, v)
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        output = varlen_attn(q, k, v, *self._starts, *self._longest, scale=options.scale, window_size=(-1, 0))
+        # The kernel's window does not count the query's own key.
+        before = options.window - 1 if options.window and options.window < self._sequences[-1] else -1
+        keywords: dict[str, Any] = {"scale": options.scale, "window_size": (before, 0)}
+        if q.shape[1] != k.shape[1]:
+            keywords["enable_gqa"] = True
+        if options.sinks is None:
+            output = varlen_attn(q, k, v, *self._sequences, **keywords)
+        else:
+            output = _VarlenWithSinks.apply(q, k, v, options.sinks.float(), self._sequences, keywords)
         assert isinstance(output, Tensor)
         return output.transpose(0, 1)[None]
+
+
+class _VarlenWithSinks(torch.autograd.Function):
+    """A sink takes its share of each softmax, which follows from the kernel's log-sum-exp.
+
+    torch passes no gradient through that. But the kernel's backward rebuilds the probabilities from the output and the
+    log-sum-exp that it is given, so it is exact when both include the sinks.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor,
+        sequences: tuple[Tensor, Tensor, int, int],
+        keywords: dict[str, Any],
+    ) -> Tensor:
+        output, lse = varlen_attn(q, k, v, *sequences, return_aux=AuxRequest(lse=True), **keywords)
+        total = torch.logaddexp(lse, sinks[:, None])  # [heads, tokens]
+        output.mul_((lse - total).exp().T[..., None])
+        ctx.save_for_backward(q, k, v, output, total, sinks)
+        ctx.sequences, ctx.scale, ctx.window = sequences, keywords["scale"], keywords["window_size"]
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, v, output, total, sinks), gradient = ctx.saved_tensors, plain_tensor(gradient).contiguous()
+        causal, rng_state = ctx.window == (-1, 0), torch.zeros(2, dtype=torch.uint64, device=q.device)
+        gradients = torch.ops.torch_attn._varlen_attn_backward(
+            gradient, q, k, v, output, total, *ctx.sequences, causal, rng_state, ctx.scale, list(ctx.window)
+        )
+        sinks_gradient = -((sinks[:, None] - total).exp() * (gradient.float() * output).sum(dim=2).T).sum(dim=1)
+        return *gradients, sinks_gradient, None, None
 
 
 def supports(query: Tensor) -> bool:
@@ -214,53 +264,87 @@ def supports(query: Tensor) -> bool:
 
 
 @cache
-@torch.no_grad()
-def _kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+def _kernel_agrees(device: torch.device, dtype: torch.dtype, head_size: int, sinks: bool = False) -> bool:
     """torch does not document where the kernel aligns its mask, and a wrong one would train without an error."""
-    groups = [[3, 2, 4], [5]]
-    q, k, v = torch.randn(3, 1, 2, 14, head_size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     try:
-        output = VarlenAttention(groups, device)(q, k, v, AttentionOptions())
-        torch.testing.assert_close(
-            output, GroupAttention(groups).per_segment(q, k, v, AttentionOptions()), atol=0.05, rtol=0
-        )
-    except (AssertionError, RuntimeError) as error:  # a build without flash attention raises RuntimeError
+        # The first call may come from a checkpointed layer, whose hooks must not count what this check saves.
+        with torch.inference_mode(False), torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            # torch changes kernels above 128 tokens, and when no prefix is shared.
+            for groups, window in product(([[150, 5, 140], [9]], [[160], [9]]), (None, 20)):
+                _compare_kernel(groups, AttentionOptions(window=window), device, dtype, head_size, sinks)
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, AttributeError, RuntimeError) as error:  # a build may lack the kernel or its operators
         log.warning("torch's variable-length attention fails here, so rows are attended to in turn: %s", error)
         return False
     return True
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    """Causal attention of the last tokens of a sequence to all of its keys."""
-    new, past = query.shape[2], key.shape[2] - query.shape[2]
-    visible = torch.ones(new, past + new, dtype=torch.bool, device=query.device).tril(past) if past else None
-    grouped = query.shape[1] != key.shape[1]
-    if grouped and query.is_cuda and (visible is not None or query.dtype == torch.float32):
-        # Of the fused GPU kernels only flash attention shares keys between heads, and it takes no mask and no fp32.
-        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
-        grouped = False
-    return nn.functional.scaled_dot_product_attention(
-        query, key, value, attn_mask=visible, is_causal=visible is None, scale=options.scale, enable_gqa=grouped
+def _compare_kernel(
+    groups: list[list[int]], options: AttentionOptions, device: torch.device, dtype: torch.dtype, size: int, sinks: bool
+) -> None:
+    """Raise unless the kernel's output and gradients are those of `per_segment`, with two heads to each key."""
+    generator, tokens = torch.Generator().manual_seed(0), sum(map(sum, groups))
+    gradient, q, k, v = (
+        to_device(torch.randn(1, heads, tokens, size, generator=generator), device, dtype).requires_grad_()
+        for heads in (4, 4, 2, 2)
     )
+    inputs = [q, k, v]
+    if sinks:
+        inputs.append(torch.arange(4.0, device=device).requires_grad_())
+        options = options._replace(sinks=inputs[-1])
+    outputs = VarlenAttention(groups, device)(q, k, v, options), GroupAttention(groups).per_segment(q, k, v, options)
+    results = ([output, *torch.autograd.grad(output, inputs, gradient)] for output in outputs)
+    for found, expected in zip(*results, strict=True):
+        if not (error := float((found - expected).detach().float().norm() / expected.detach().float().norm())) < 0.05:
+            raise AssertionError(f"its results are off by {error:.0%}")
+
+
+def attention_options(
+    module: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> AttentionOptions:
+    """The options of an attention block, from the keywords that it passes to transformers' attention functions."""
+    unknown = [
+        name
+        for name, value in others.items()
+        if value is not None and name not in _IGNORED and not name.startswith(("coach_", "output_"))
+    ]
+    if unknown or is_causal is False:
+        raise CoachError(
+            f"{type(module).__name__} asks its attention for {', '.join(unknown or ['is_causal=False'])}, which coach "
+            "does not implement: use a release of transformers that coach supports"
+        )
+    window = families.sliding_window(module.config, module.layer_idx)
+    return AttentionOptions(scaling, window, softcap, None if s_aux is None else materialize(s_aux))
 
 
 def _attention_forward(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     *,
     coach_attend: Attend | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
     if coach_attend is None:  # the transformers model was called directly
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    layer: Any = module.layer_idx
-    return coach_attend(layer, query, key, value, AttentionOptions(options.get("scaling"))).transpose(
-        1, 2
-    ).contiguous(), None
+        eager = families.needs_eager_attention(module.config)
+        forward = families.eager_attention(module) if eager else sdpa_attention_forward
+        return forward(module, query, key, value, attention_mask, **keywords)
+    output = coach_attend(module.layer_idx, query, key, value, attention_options(module, **keywords))
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _attention_mask(*, config: PreTrainedConfig, **keywords: Any) -> Tensor | None:
+    """The mask for a direct call of the transformers model."""
+    return (eager_mask if families.needs_eager_attention(config) else sdpa_mask)(config=config, **keywords)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention_forward)
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+AttentionMaskInterface.register(IMPLEMENTATION, _attention_mask)

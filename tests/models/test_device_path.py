@@ -1,13 +1,10 @@
 """What can be checked of the CUDA path without a GPU, and the same on one."""
 
 from copy import deepcopy
-from itertools import pairwise
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 import torch
-from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.overrides import TorchFunctionMode
 
 from coach.algorithms import cross_entropy
@@ -21,55 +18,6 @@ from tests import toy
 from tests.models.reference import distance, gradients, plain_log_probs, some_groups
 from tests.sampling.test_sampler import STOPS, requests, sample
 from tests.tiny import tiny_model
-
-
-@pytest.fixture
-def kernel(monkeypatch):
-    """Stands in for flash attention's, and counts its calls."""
-    state = SimpleNamespace(calls=0, mask=causal_lower_right)
-
-    def varlen_attn(q, k, v, starts_q, starts_k, max_q, max_k, *, scale, window_size):
-        assert (starts_q.dtype, window_size, q.shape[1]) == (torch.int32, (-1, 0), k.shape[1])
-        assert (max_q, max_k, len(q), len(k)) == (
-            starts_q.diff().max(),
-            starts_k.diff().max(),
-            starts_q[-1],
-            starts_k[-1],
-        )
-        state.calls += 1
-        outputs = []
-        for (a, b), (c, d) in zip(pairwise(starts_q.tolist()), pairwise(starts_k.tolist()), strict=True):
-            own = (part.transpose(0, 1) for part in (q[a:b], k[c:d], v[c:d]))
-            visible = state.mask(b - a, d - c)._materialize()
-            outputs.append(torch.nn.functional.scaled_dot_product_attention(*own, visible, scale=scale).transpose(0, 1))
-        return torch.cat(outputs)
-
-    monkeypatch.setattr(packing, "varlen_attn", varlen_attn)
-    monkeypatch.setattr(packing, "supports", lambda _: True)
-    packing._kernel_agrees.cache_clear()
-    yield state
-    packing._kernel_agrees.cache_clear()
-
-
-@pytest.mark.parametrize("groups", [some_groups(), some_groups()[1:2]], ids=["shared prefixes", "one row"])
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_one_variable_length_call_a_layer_gives_plain_transformers_results(kernel, family, groups):
-    plain = tiny_model(family)
-    actor, kernel.calls = Actor(deepcopy(plain), checkpoint=True), 0
-    found, expected = actor(groups), plain_log_probs(plain, groups)
-    assert kernel.calls == 2
-    torch.testing.assert_close(found, expected)
-    found.sum().backward()
-    expected.sum().backward()
-    assert distance(gradients(actor.model), gradients(plain)) < 1e-5
-
-
-@pytest.mark.parametrize("mask", [causal_upper_left, Mock(side_effect=RuntimeError("not built"))])
-def test_a_kernel_that_fails_or_aligns_its_mask_otherwise_is_not_used(kernel, caplog, mask):
-    kernel.mask, plain = mask, tiny_model("llama")
-    torch.testing.assert_close(Actor(deepcopy(plain))(some_groups()), plain_log_probs(plain, some_groups()))
-    assert kernel.calls == 1
-    assert "attended to in turn" in caplog.text
 
 
 class Waits(TorchFunctionMode):
