@@ -51,6 +51,15 @@ class Wait:
         self.end()
 
 
+class LocalWork(Wait):
+    """A wait that involves no collective call and may take any time. The other ranks do not time out meanwhile."""
+
+
+def is_at_work() -> bool:
+    """Whether this process has `LocalWork` in progress."""
+    return any(isinstance(wait, LocalWork) for wait in _watchdog.waits.copy().values())
+
+
 def waiting_for() -> list[str]:
     """What this process waits for now, the longest wait first."""
     return [wait.what for wait in _watchdog.waits.copy().values()]

@@ -23,13 +23,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock
 
 from coach.data.cells import Record
 from coach.data.files import file_digest
 from coach.data.groups import Continuation, Group
 from coach.data.rows import INDEX, Prepared, Prompt, Report, SourceItems, index_of, values_json
 from coach.errors import CoachError
+from coach.locks import Lock
+from coach.watchdog import LocalWork
 
 _DEFAULT_GIB = 20
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.partial)?")
@@ -69,8 +70,8 @@ def cached(identity: object, write: Callable[[Path], Report]) -> SourceItems[Any
         return part
     try:
         root.mkdir(parents=True, exist_ok=True)
-        # The system releases this lock when its process dies, and the next holder clears what that one left.
-        with FileLock(root / f"{key}.lock"):
+        # A process that dies loses this lock, and the next holder clears what that one left.
+        with LocalWork(f"the data to be prepared in {root}"), Lock(root / f"{key}.lock"):
             if part := _open_if_whole(folder):
                 return part
             try:
@@ -132,8 +133,10 @@ def _prune(root: Path, limit: float) -> None:
     for _, size, folder in sorted(entries):
         if total <= limit and not folder.suffix:
             continue
-        lock = folder.with_suffix(".lock")
-        with suppress(OSError), FileLock(lock, timeout=0), ExitStack() as held:
+        with suppress(OSError), ExitStack() as held:
+            if not (lock := Lock(folder.with_suffix(".lock"))).acquire(outwait_killed=False):
+                continue
+            held.callback(lock.release)
             for report in folder.glob(REPORT):
                 fcntl.flock(held.enter_context(report.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(folder)

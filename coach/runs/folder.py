@@ -8,10 +8,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from coach.config.parsing import dump_document
 from coach.errors import CoachError
+from coach.locks import Lock
 from coach.runs import checkpoint, exports, files
 from coach.runs.settings import library_versions
 
@@ -21,8 +20,8 @@ _RECORD, _LOCK = "run.json", ".lock"
 INPUTS = "inputs"
 """The folder for copies of the loaded models that `coach.train` was given."""
 
-_IGNORED = {_LOCK, INPUTS, f".{_RECORD}.partial", "lost+found", ".DS_Store", ".gitkeep"}
-"""What a folder may hold and still count as empty."""
+_IGNORED = {INPUTS, f".{_RECORD}.partial", "lost+found", ".DS_Store", ".gitkeep"}
+"""What a folder may hold, beside its lock's files, and still count as empty."""
 _RUN_FOLDERS = (*exports.NAMES, "checkpoints", "tensorboard")
 
 
@@ -45,7 +44,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
-        self._lock = FileLock(self.path / _LOCK, timeout=0)  # the system drops it when its process dies
+        self._lock = Lock(self.path / _LOCK)
 
     def check(self) -> None:
         """Refuse a path that holds something other than a run."""
@@ -66,10 +65,8 @@ class RunFolder:
         self.check()
         with files.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except Timeout:
-                raise CoachError(f"another run is using {self.path}: stop it, or give another output") from None
+            if not self._lock.acquire():
+                raise CoachError(f"another run is using {self.path}: stop it, or give another output")
             for partial in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
                 files.remove(partial)
 
@@ -160,6 +157,7 @@ class RunFolder:
 
     def flush_logs(self) -> None:
         """Put the logs on the disk, so that no checkpoint is ahead of them."""
+        self._lock.check()
         for name in files.LOGS:
             if (self.path / name).exists():
                 files.flush(self.path / name)
@@ -179,10 +177,11 @@ class RunFolder:
         return any(self.path.glob("round-*/*.json")) or any(trained)
 
     def _write_record(self, record: Mapping[str, Any]) -> None:
+        self._lock.check()
         files.write_text(self.path / _RECORD, json.dumps(record, indent=2) + "\n", private=True)
 
 
 def _is_empty(folder: Path, but: Container[str] = ()) -> bool:
     """The folders named in `but` may be there if they are empty too, as links to another disk are."""
-    entries = (entry for entry in folder.glob("*") if entry.name not in _IGNORED)
+    entries = (entry for entry in folder.glob("*") if entry.name not in _IGNORED and not entry.name.startswith(_LOCK))
     return all(entry.name in but and entry.is_dir() and _is_empty(entry) for entry in entries)
