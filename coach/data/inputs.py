@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from coach.config.data import DataConfig
 from coach.data.cells import Record, place
 from coach.data.files import FORMATS, file_digest, format_of, read_dataset, read_file
+from coach.downloads import downloading
 from coach.errors import CoachError
 
 if TYPE_CHECKING:
@@ -111,7 +112,8 @@ class Source:
         if evaluation and not self.split:
             raise CoachError(f"{self.name}: no such file or folder. A hub dataset to evaluate on needs a #SPLIT")
         try:
-            return datasets.load_dataset(self.name, self.subset, split=self.split or "train")
+            with downloading(self.name, self.subset, cache=datasets.config.HF_DATASETS_CACHE):
+                return datasets.load_dataset(self.name, self.subset, split=self.split or "train")
         except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
             raise CoachError(
                 f"{self.name}: no such file or folder, and it does not load from the hub as NAME@SUBSET#SPLIT: {error}"

@@ -26,7 +26,8 @@ _PRODUCTS = {
 }
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_PROCESS = Path("/proc/self")
+_CGROUP_MOUNT = re.compile(r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", re.MULTILINE)
 _STATUS = re.compile(r"^(?:Name|State|\w+_ctxt_switches):\t(\S*)", re.MULTILINE)
 
 
@@ -68,13 +69,30 @@ class ProductsInFp32(TorchDispatchMode):
 
 
 def host_bytes() -> int | None:
-    """The host's memory, or its container's if that is less."""
+    """The host's memory, or the limit of this process's container or Slurm job if that is less."""
     limits = []
-    with suppress(AttributeError, ValueError):  # Windows has no sysconf
+    with suppress(ValueError):  # not every system knows these names
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, ValueError):  # the file says "max" where there is no limit
-        limits.append(int(_CONTAINER_LIMIT.read_text()))
+    for file in _memory_limit_files():
+        with suppress(OSError, ValueError):  # where there is no limit, the file is absent or says "max"
+            limits.append(int(file.read_text()))
     return min(limits, default=None)
+
+
+def _memory_limit_files() -> Iterator[Path]:
+    """Those of this process's cgroup and of its ancestors, whose limits all apply, under cgroup v2 and v1."""
+    try:
+        memberships, mounts = (os.fsdecode((_PROCESS / name).read_bytes()) for name in ("cgroup", "mountinfo"))
+    except OSError:  # only Linux has cgroups
+        return
+    entries = (line.split(":", 2) for line in memberships.splitlines())
+    groups = {name: Path(path) for _, names, path in entries for name in names.split(",")}
+    for root, mount_point, kind, options in _CGROUP_MOUNT.findall(mounts):
+        controller, file = ("", "memory.max") if kind == "cgroup2" else ("memory", "memory.limit_in_bytes")
+        if controller in groups and controller in ("", *options.split(",")):
+            # A container is shown only its own part of the tree.
+            own = groups[controller].relative_to(root) if groups[controller].is_relative_to(root) else Path()
+            yield from (Path(mount_point, group, file) for group in (own, *own.parents))
 
 
 def keep_freed_memory() -> None:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from coach import watchdog
 from coach.errors import CoachError
+from coach.strategies.network import choose_gloo_interface
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,11 @@ class LostRank(CoachError):
     """Another rank failed, was killed, or has stopped answering."""
 
 
+def own_keys(store: dist.Store) -> dist.Store:
+    """coach's part of `store`, without what ranks left there before torchrun restarted them."""
+    return dist.PrefixStore(f"coach/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
 class Heartbeat:
     """One for each process of several. Building it is a collective call."""
 
@@ -43,13 +49,13 @@ class Heartbeat:
         self.rescue: Callable[[LostRank], None] | None = None
         """Set during a run. A collective cannot be interrupted, so a timeout calls this and then ends the process."""
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
-        prefix = f"coach/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self._store = own_keys(dist.distributed_c10d._get_default_store())
         self._state: State = "computing"
         self._transitions, self._failures, self._beats = 0, 0, 0
         self._silent_seconds = [0.0] * self._size
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._beat()
+        choose_gloo_interface(self._store, self._rank, self._size)  # a script may have made the default group
         self.group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
         self._thread = threading.Thread(target=self._watch, name="coach-heartbeat", daemon=True)
         self._thread.start()
@@ -92,7 +98,7 @@ class Heartbeat:
 
     def _beat(self) -> None:
         self._beats += 1
-        self._store.set(f"rank/{self._rank}", f"{self._beats} {self._state}")
+        self._store.set(f"rank/{self._rank}", f"{self._beats} {'working' if watchdog.is_at_work() else self._state}")
 
     def _poll(self) -> tuple[float, list[str] | None]:
         """Beat for a while. Gives the seconds that count, and each rank's beat and state if the store answers."""

@@ -23,7 +23,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from coach.errors import CoachError
 from coach.plugins import redacted
 from coach.strategies.hardware import patient_threads, wait_until_idle
-from coach.strategies.heartbeat import Heartbeat, LostRank, State
+from coach.strategies.heartbeat import Heartbeat, LostRank, State, own_keys
+from coach.strategies.network import choose_gloo_interface
 from coach.strategies.signals import Interrupted
 
 log = logging.getLogger(__name__)
@@ -63,11 +64,8 @@ class World:
         device = _local_device()
         _wait_for_gloo_at_exit()
         if not dist.is_initialized():
-            options: dict[str, Any] = {"timeout": timedelta(seconds=timeout)}
-            if "RANK" not in os.environ:
-                options |= {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             with patient_threads():
-                dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **options)
+                _init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout)
             if device.type == "cpu":  # NCCL can hang here on a failed peer
                 atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         if _heartbeat and _heartbeat.default_group is not dist.group.WORLD:  # a script has made a new one
@@ -234,6 +232,16 @@ class Axis:
         """
         values = self._world.all_gather(value)
         return [values[rank] for rank in self._world_ranks]
+
+
+def _init_process_group(backend: str, seconds: float) -> None:
+    """The ranks meet in the store first, since they need it to choose gloo's interface."""
+    timeout, launched = timedelta(seconds=seconds), "RANK" in os.environ
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout)) if launched else (dist.HashStore(), 0, 1)
+    store.set_timeout(timeout)
+    store = dist.PrefixStore("default_pg", store)  # torch adds this prefix to a store that it makes itself
+    choose_gloo_interface(own_keys(store), rank, size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 @cache

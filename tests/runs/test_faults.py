@@ -167,15 +167,18 @@ def two_hosts():
 
 
 def test_a_run_on_two_hosts_equals_the_run_on_one(tmp_path, command, two_hosts):
+    """As on Debian, each host's own name resolves to an address that the other cannot reach."""
     status, output = launch.run(launch.torchrun(2, *command(output="{}/one")))
     assert status == 0, output
     processes = []
     for rank, host in enumerate(two_hosts):
-        cluster = ["--nnodes", 2, "--node_rank", rank, "--master_addr", "192.0.2.1", "--master_port", 29500]
+        cluster = ["--nnodes", 2, "--node_rank", rank, "--master_addr", "host0", "--master_port", 29500]
         torchrun = launch.torchrun(1, *command(output="{}/two"), meeting=cluster)
-        processes.append(
-            launch.start(["ip", "netns", "exec", host, *torchrun], env=launch.environment(GLOO_SOCKET_IFNAME="cable"))
-        )
+        names = tmp_path / f"hosts{rank}"
+        names.write_text(f"127.0.0.1 localhost\n127.0.1.1 host{rank}\n192.0.2.{2 - rank} host{1 - rank}\n")
+        rename = f'hostname host{rank} && mount --bind "$0" /etc/hosts && exec "$@"'
+        inside = ["ip", "netns", "exec", host, "unshare", "--uts", "--mount", "sh", "-c", rename, names]
+        processes.append(launch.start([*inside, *torchrun], env=launch.environment(GLOO_SOCKET_IFNAME="")))
     try:
         for status, output in map(launch.finish, processes):
             assert status == 0, output
