@@ -213,6 +213,28 @@ def test_time_limit(folder, sql):
     assert submit(env) == 1
 
 
+AS_ON_MACOS = """
+import resource, runpy
+def setrlimit(kind, limits, real=resource.setrlimit):
+    if kind == resource.RLIMIT_AS:
+        raise ValueError("current limit exceeds maximum limit")
+    real(kind, limits)
+resource.setrlimit = setrlimit
+runpy.run_path({!r}, run_name="__main__")
+"""
+
+
+@pytest.fixture(params=["Linux", "macOS"])
+def _system(request, tmp_path, monkeypatch):
+    if request.param == "macOS":
+        (tmp_path / "worker.py").write_text(AS_ON_MACOS.format(str(sandbox._WORKER)))
+        monkeypatch.setattr(sandbox, "_WORKER", tmp_path / "worker.py")
+    sandbox._stop_idle()
+    yield
+    sandbox._stop_idle()
+
+
+@pytest.mark.usefixtures("_system")
 @pytest.mark.parametrize(
     "sql",
     [

@@ -1,7 +1,7 @@
 """The process that runs a model's SQL: a JSON request on each line of its input, and a reply on each of its output.
 
 SQLite cannot interrupt one slow function call, and its memory limit is a whole process's. So each request runs in a
-fork that the kernel limits. This file is run as a script and imports only the standard library, to keep forks cheap.
+fork with limits of its own. This file is run as a script and imports only the standard library, for cheap forks.
 """
 
 import functools
@@ -14,7 +14,9 @@ import resource
 import signal
 import sqlite3
 import sys
+import threading
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 MAX_ROWS = 1_000_000
@@ -24,6 +26,8 @@ _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE
 _SCHEMA_PRAGMAS = ("table_info", "table_xinfo", "table_list", "foreign_key_list", "index_list", "index_info")
 _NATIVE_CODE = ("load_extension", "fts3_tokenizer")
 _DENIED = "not authorized: the database is read-only, and nothing outside it can be reached"
+_OUT_OF_MEMORY = 3
+"""The exit status of a fork that has passed its limit."""
 
 _COMMENT = r"--[^\n]*|/\*.*?(?:\*/|\Z)"
 _TOKENS = re.compile(rf"""{_COMMENT}|'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^]]*]?|;|[^-/'"`[;]+|.""", re.DOTALL)
@@ -62,17 +66,24 @@ def _at_fixed_time(name: str, plain: sqlite3.Connection, *arguments: Any) -> Any
     return plain.execute(f"SELECT {name}({', '.join('?' * len(values))})", values).fetchone()[0]
 
 
-def _make_repeatable(connection: sqlite3.Connection) -> None:
+def _random_blob(draws: random.Random, limit: int, size: Any) -> bytes:
+    """Python makes this value, so SQLite's limit on memory does not see it."""
+    if int(size) > limit:
+        raise MemoryError
+    return draws.randbytes(max(int(size), 1))
+
+
+def _make_repeatable(connection: sqlite3.Connection, limit: int) -> None:
     draws, plain = random.Random(0), sqlite3.connect(":memory:")
     connection.create_function("random", 0, lambda: draws.getrandbits(64) - 2**63)
-    connection.create_function("randomblob", 1, lambda size: draws.randbytes(max(int(size), 1)))
+    connection.create_function("randomblob", 1, functools.partial(_random_blob, draws, limit))
     names = {name: name for name in ("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff")}
     names |= {"current_date": "date", "current_time": "time", "current_timestamp": "datetime"}
     for name, function in names.items():
         connection.create_function(name, -1, functools.partial(_at_fixed_time, function, plain), deterministic=True)
 
 
-def _connect(uri: str) -> sqlite3.Connection:
+def _connect(uri: str, limit: int) -> sqlite3.Connection:
     # `mode=ro` alone still takes locks, and leaves -shm and -wal files beside a database in WAL mode.
     connection = sqlite3.connect(f"{uri}?mode=ro&immutable=1", uri=True, isolation_level=None)
     # Some of Spider's text is not UTF-8.
@@ -80,7 +91,7 @@ def _connect(uri: str) -> sqlite3.Connection:
     connection.execute("PRAGMA temp_store = MEMORY")
     connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
     connection.set_authorizer(_authorize)
-    _make_repeatable(connection)
+    _make_repeatable(connection, limit)
     return connection
 
 
@@ -119,20 +130,49 @@ def _summary(rows: Iterator[tuple[Any, ...]], characters: int) -> dict[str, Any]
     return {"text": f"[{text}]"[:characters], "rows": digests}
 
 
+@contextmanager
+def _memory_limit(limit: int) -> Iterator[None]:
+    """Raise `MemoryError` past `limit` bytes, or exit with `_OUT_OF_MEMORY`.
+
+    macOS refuses to limit the address space. There SQLite limits its own heap. A thread watches the whole process too,
+    since that heap holds no Python objects, and since Apple builds SQLite without the count that its limit needs.
+    """
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.002):
+            if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) > limit:
+                os._exit(_OUT_OF_MEMORY)
+
+    watcher = None
+    try:
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    except (ValueError, OSError):
+        with closing(sqlite3.connect(":memory:")) as connection:
+            connection.execute(f"PRAGMA hard_heap_limit = {limit}")
+        (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        if watcher:  # or it might end the process after the reply, and a second reply would follow
+            watcher.join()
+
+
 def _answer(uri: str, sql: str, characters: int, seconds: float, megabytes: int) -> str:
     """The reply to one request. A CPU timer, unlike a wall clock, gives the same reply on a busy machine."""
-    resource.setrlimit(resource.RLIMIT_AS, (megabytes << 20, megabytes << 20))
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.setitimer(signal.ITIMER_PROF, seconds)
     reply: dict[str, Any] = {"text": "the block holds no statement"}
     try:
-        connection = _connect(uri)
-        for statement in _statements(sql):
-            reply = _summary(_rows(connection, statement), characters)
-        return json.dumps(reply)
+        with _memory_limit(megabytes << 20):
+            connection = _connect(uri, megabytes << 20)
+            for statement in _statements(sql):
+                reply = _summary(_rows(connection, statement), characters)
+            return json.dumps(reply)
     except MemoryError:
-        message = f"the query needs more than the limit of {megabytes} MB of memory"
+        os._exit(_OUT_OF_MEMORY)
     except (sqlite3.Error, ValueError) as error:
         message = _DENIED if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_AUTH else str(error)
     finally:
@@ -151,7 +191,10 @@ def main() -> None:
         code = os.waitstatus_to_exitcode(os.wait()[1])
         if code == -signal.SIGPROF:
             print(json.dumps({"text": f"the query ran past the limit of {request['seconds']:g} seconds"}), flush=True)
-        elif code == -signal.SIGSEGV:
+        elif code == _OUT_OF_MEMORY:
+            text = f"the query needs more than the limit of {request['megabytes']} MB of memory"
+            print(json.dumps({"text": text[: request["characters"]]}), flush=True)
+        elif code in (-signal.SIGSEGV, -signal.SIGBUS):  # macOS reports a full stack with the second
             print(json.dumps({"text": "the query crashed SQLite: it may be nested too deeply"}), flush=True)
         elif code:
             sys.exit(f"coach: a query's process ended with status {code}")
