@@ -17,16 +17,11 @@ from coach.models import Actor, fusions
 from coach.models.transfer import to_device
 from coach.sampling.draw import choose
 from coach.sampling.padded import PaddedDecoder
-from coach.sampling.paged import PagedDecoder
-from coach.sampling.rows import Decoder, Row
+from coach.sampling.paged import PagedDecoder, page_tokens
+from coach.sampling.rows import BURST, Decoder, Drawn, Row, read_draws
 from coach.sampling.sampler import Request, Response, Sampler
+from coach.sampling.step import DecodingStep
 from coach.strategies.prepared import PreparedModel
-
-BURST = 8
-"""An accelerator draws so many tokens a row before the host reads them. Those after a row's end are thrown away."""
-
-LOOKAHEAD, TURN_LOOKAHEAD = 256, 128
-"""The cache keeps so many tokens free for a response, and for an episode's turn. Most end long before their limit."""
 
 
 def tokens_at_once(device: torch.device) -> int:
@@ -34,15 +29,51 @@ def tokens_at_once(device: torch.device) -> int:
     return 1 if device.type == "cpu" else BURST
 
 
+class _Padded(PaddedDecoder):
+    def __init__(self, actor: Actor, budget: int, config: SamplingConfig) -> None:
+        super().__init__(actor, budget)
+        self._config, self._seen = config, dict[Row, Tensor]()
+
+    def pause(self, row: Row) -> None:
+        super().pause(row)
+        self._seen.pop(row, None)
+
+    def decode(self, steps: int) -> list[tuple[Row, Drawn]]:
+        rows, states = self.advance()
+        steps = min([steps, *(row.limit - len(row.ids) for row in rows)])
+        draws: list[Tensor] = []
+        while states is not None:
+            tokens, log_probs = self._draw(rows, states, len(draws))
+            draws.append(torch.stack([tokens.double(), log_probs.double()]))  # so that one read gives both
+            states = self.run_ahead(rows, tokens.clamp(min=0)) if len(draws) < steps else None
+        return list(zip(rows, read_draws(torch.stack(draws)), strict=True)) if draws else []
+
+    def _draw(self, rows: list[Row], states: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
+        """Each row's next token and its log-probability, after `ahead` tokens that the row has not been given yet."""
+        logits = self._actor.logits(states)
+        keys, positions = to_device([(row.request.key, row.position + ahead) for row in rows], logits.device).T
+        if self._config.repetition_penalty == 1:
+            return choose(logits, keys, positions, None, self._config)
+        for row in rows:
+            if row not in self._seen:
+                unseen = torch.zeros_like(logits[0], dtype=torch.bool)
+                self._seen[row] = unseen.index_fill_(0, to_device(row.ids, logits.device), True)
+        seen = torch.stack([self._seen[row] for row in rows])
+        tokens, log_probs = choose(logits, keys, positions, seen, self._config)
+        self._seen.update(zip(rows, seen.scatter_(1, tokens.clamp(min=0)[:, None], True), strict=True))
+        return tokens, log_probs
+
+
 class ActorSampler(Sampler):
     """Draws a token at a time for all rows that have room in the cache. A row's tokens do not depend on the others."""
 
-    _actor: Actor
     _decoder: Decoder
 
     def __init__(self, actor: Actor | PreparedModel, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         self._model, self._tokenizer, self._version = actor, tokenizer, 0
         self._may_complete = cache(self._may_complete_stop_string)
+        self.step: DecodingStep | None = None
+        """That of a model that packs. It is kept between rounds, with its CUDA graphs."""
 
     def update_weights(self, actor: PreparedModel, version: int) -> None:
         self._version = version  # it reads the live weights
@@ -50,17 +81,27 @@ class ActorSampler(Sampler):
     @contextmanager
     def sampling(self, config: SamplingConfig, multi_turn: bool = False) -> Iterator[None]:
         """Gathers the weights once, and frees them and the cache at the end."""
-        model, budget = self._model, config.cache_tokens or 32768
+        model = self._model
         self.config, self._multi_turn, self.running = config, multi_turn, 0
         with model.engine.gathered() if isinstance(model, PreparedModel) else nullcontext(model.eval()) as actor:
-            lookahead = TURN_LOOKAHEAD if multi_turn else LOOKAHEAD
-            self._decoder = PagedDecoder(actor, budget, lookahead) if actor.packs else PaddedDecoder(actor, budget)
-            self._actor, self._rows, self._seen = actor, dict[int, Row](), dict[Row, Tensor]()
+            self._device, self._rows = actor.device, dict[int, Row]()
+            self._decoder = self._make_decoder(actor, config.cache_tokens or 32768)
             try:
                 with fusions.few_row_products(actor):
                     yield
             finally:
-                del self._actor, self._decoder, self._rows, self._seen
+                del self._decoder, self._rows
+                if self.step:
+                    self.step.cache.resize(0)
+
+    @torch.no_grad()
+    def _make_decoder(self, actor: Actor, budget: int) -> Decoder:
+        if not actor.packs:
+            return _Padded(actor, budget, self.config)
+        if not (self.step and self.step.serves(actor, page_tokens(budget))):
+            self.step = DecodingStep(actor, page_tokens(budget))
+        self.step.begin()
+        return PagedDecoder(self.step, budget, self.config)
 
     def submit(self, request: Request) -> None:
         """A later turn keeps what it can of the cache of the last."""
@@ -73,62 +114,42 @@ class ActorSampler(Sampler):
         if row := self._rows.pop(id, None):
             self._decoder.drop(row)
 
+    @torch.no_grad()
     def collect(self) -> list[Response]:
-        """One forward pass, or on an accelerator a burst of them."""
-        with torch.no_grad():
-            rows, states = self._decoder.advance()
-            burst = min([tokens_at_once(self._actor.device), *(row.limit - len(row.ids) for row in rows)])
-            draws: list[Tensor] = []
-            while states is not None:
-                tokens, log_probs = self._draw(rows, states, len(draws))
-                draws.append(torch.stack([tokens.double(), log_probs.double()], dim=1))  # so that one read gives both
-                states = self._decoder.run_ahead(rows, tokens.clamp(min=0)) if len(draws) < burst else None
-        by_row = torch.stack(draws, dim=1).tolist() if draws else []
-        responses = [response for row, drawn in zip(rows, by_row, strict=True) if (response := self._add(row, drawn))]
-        self.running = len(rows) - len(responses)
+        """One decoding step, or on an accelerator a burst of them."""
+        draws = self._decoder.decode(tokens_at_once(self._device))
+        responses = [response for row, drawn in draws if (response := self._add(row, drawn))]
+        self.running = len(draws) - len(responses)
         return responses
 
-    def _draw(self, rows: list[Row], states: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
-        """Each row's next token and its log-probability, after `ahead` tokens that the row has not been given yet."""
-        logits = self._actor.logits(states)
-        keys, positions = to_device([(row.request.key, row.position + ahead) for row in rows], logits.device).T
-        if self.config.repetition_penalty == 1:
-            return choose(logits, keys, positions, None, self.config)
-        for row in rows:
-            if row not in self._seen:
-                unseen = torch.zeros_like(logits[0], dtype=torch.bool)
-                self._seen[row] = unseen.index_fill_(0, to_device(row.ids, logits.device), True)
-        seen = torch.stack([self._seen[row] for row in rows])
-        tokens, log_probs = choose(logits, keys, positions, seen, self.config)
-        self._seen.update(zip(rows, seen.scatter_(1, tokens.clamp(min=0)[:, None], True), strict=True))
-        return tokens, log_probs
-
-    def _add(self, row: Row, drawn: list[list[float]]) -> Response | None:
+    def _add(self, row: Row, drawn: Drawn) -> Response | None:
         """Append the tokens up to the response's end. Gives the response if that came."""
-        for token, log_prob in drawn:
-            if token < 0:
-                raise CoachError("the model's logits are not finite: lower the learning rate, or use bf16 or fp32")
-            row.ids.append(int(token))
-            row.log_probs.append(log_prob)
-            if (finished := self._stops(row)) or len(row.ids) >= row.limit:
-                self._decoder.pause(row)
-                self._seen.pop(row, None)
-                if not self._multi_turn:
-                    self.release(row.request.id)
-                log_probs = np.array(row.log_probs, np.float32)
-                return Response(row.request.id, Tokens(row.response), log_probs, finished, self._version)
-        return None
+        request, room = row.request, row.limit - len(row.ids)
+        ids, finished = drawn.ids[:room], False
+        if request.stop_strings or not set(ids).isdisjoint(request.stop_token_ids):
+            end = next((end for end in range(1, len(ids) + 1) if ids[end - 1] < 0 or self._stops(row, ids[:end])), None)
+            ids, finished = ids[:end], end is not None
+        if -1 in ids:
+            raise CoachError("the model's logits are not finite: lower the learning rate, or use bf16 or fp32")
+        row.ids += ids
+        row.log_probs += drawn.log_probs[: len(ids)]
+        if not finished and len(ids) < room:
+            return None
+        self._decoder.pause(row)
+        if not self._multi_turn:
+            self.release(request.id)
+        return Response(request.id, Tokens(row.response), np.array(row.log_probs, np.float32), finished, self._version)
 
-    def _stops(self, row: Row) -> bool:
-        """Whether the row's last token is a stop token, or completes a stop string."""
+    def _stops(self, row: Row, new: list[int]) -> bool:
+        """Whether the last of the row's `new` tokens is a stop token, or completes a stop string."""
         stop_strings = row.request.stop_strings
-        if row.ids[-1] in row.request.stop_token_ids:
+        if new[-1] in row.request.stop_token_ids:
             return True
-        if not stop_strings or not self._may_complete(row.ids[-1], stop_strings):
+        if not stop_strings or not self._may_complete(new[-1], stop_strings):
             return False
         # A token has at least one byte. One more keeps a leading space, which some tokenizers drop at the start.
         span = max(len(stop.encode()) for stop in stop_strings) + 1
-        tail = self._decode(row.ids[max(row.start, len(row.ids) - span) :])
+        tail = self._decode((row.ids[max(row.start, len(row.ids) - span) :] + new)[-span:])
         return any(stop in tail for stop in stop_strings)
 
     def _may_complete_stop_string(self, token: int, stop_strings: tuple[str, ...]) -> bool:

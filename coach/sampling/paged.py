@@ -1,41 +1,49 @@
-"""coach's own key-value cache: pages that rows take as they grow, share where they begin alike, and queue for."""
+"""Continuous batching over coach's key-value cache: which rows join, which run, and which must give their pages up."""
 
 import heapq
 from collections.abc import Sequence
-from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from coach.models import Actor, forwards
-from coach.models.packing import AttentionOptions, attention_inputs, token_inputs
+from coach.config.rollouts import SamplingConfig
+from coach.models import forwards
+from coach.models.packing import AttentionOptions, GroupAttention, attend, attention_inputs, token_inputs
 from coach.models.transfer import to_device
-from coach.sampling.pages import ChunkAttention, Pages, PageTable, TokenAttention
-from coach.sampling.rows import Row
+from coach.sampling.pages import Pages, PageTable
+from coach.sampling.rows import Drawn, Row
+from coach.sampling.step import BUCKETS, DecodingStep
 
 PREFILL_TOKENS = 4096
-"""Once a forward pass has this many prefill tokens, other prompts wait for the next pass."""
+"""Once a prefill pass has this many tokens, other prompts wait for the next pass."""
 
 PAGE_TOKENS = 64
 
+LOOKAHEAD = 128
+"""The cache keeps at least so many tokens free for each row, also for one that is already longer than expected."""
+
+
+def page_tokens(budget: int) -> int:
+    """The size of a page in a cache of `budget` tokens."""
+    return PAGE_TOKENS if budget >= 16 * PAGE_TOKENS else 16
+
 
 class PagedDecoder:
-    """Continuous batching: one forward pass prefills the rows that join, and decodes a token of those that run.
+    """The rows of one round. A prefill pass caches all of a row's tokens but the last, which the decoding step reads.
 
-    A row joins when the budget has room for it and the others to grow to their limits, or by `lookahead` tokens if that
-    is less. Should they outgrow that, the newest lose their pages and queue again. A row above the budget goes alone.
+    A row joins when the budget has room for it and the others to grow as long as responses are expected to be. Should
+    they outgrow that, the newest lose their pages and queue again. A row above the budget goes alone.
     """
 
-    def __init__(self, actor: Actor, budget: int, lookahead: int | None) -> None:
-        self._actor, self._device, self._lookahead = actor, actor.device, lookahead
-        self._pages = Pages(PAGE_TOKENS if budget >= 16 * PAGE_TOKENS else 16)
+    def __init__(self, step: DecodingStep, budget: int, config: SamplingConfig) -> None:
+        self._step, self._cache, self._config, self._device = step, step.cache, config, step.actor.device
+        self._pages = Pages(self._cache.page_tokens)
         self._budget = budget // self._pages.size
-        self._cache: dict[int, Tensor] = {}
-        self._capacity = 0
         self._tables: dict[Row, PageTable] = {}
         self._paused: set[Row] = set()
         self._queue: list[tuple[int, Row]] = []
-        self._last_pass_had_prefill = False
+        self._tokens_drawn = self._responses = 0
 
     def add(self, row: Row, unchanged: int) -> None:
         self._paused.discard(row)
@@ -46,70 +54,65 @@ class PagedDecoder:
 
     def pause(self, row: Row) -> None:
         self._paused.add(row)
+        self._pages.shorten(self._tables[row], len(row.ids) - 1)  # a burst may have gone past its end
+        self._responses += 1
 
     def drop(self, row: Row) -> None:
         self._paused.discard(row)
         self._pages.shorten(self._tables.pop(row, PageTable()), 0)
 
-    def advance(self) -> tuple[list[Row], Tensor | None]:
-        new = self._schedule_running()
-        duplicates = self._admit(new)
-        if not new:
-            return [], None
-        rows = sorted(new, key=lambda row: new[row] > 1)
-        ids = to_device([token for row in rows for token in row.ids[-new[row] :]], self._device)
-        self._last_pass_had_prefill = len(ids) > len(rows)
-        states = self._forward(rows, [new[row] for row in rows], ids)
-        if not duplicates:
-            return rows, states
-        self._copy_last_pages(duplicates)
-        indices = {row: place for place, row in enumerate(rows)}
-        return [*rows, *duplicates], torch.cat([states, states[[indices[row] for row in duplicates.values()]]])
+    def decode(self, steps: int) -> list[tuple[Row, Drawn]]:
+        self._prefill_turns()
+        while self._admit():
+            pass
+        rows = [row for row in self._tables if row not in self._paused][: BUCKETS[-1]]
+        rows = [row for row in rows if self._grow(row, min(len(row.ids) + steps, row.limit) - 1)]
+        if not rows:
+            return []
+        steps = min(steps, max(row.limit - len(row.ids) for row in rows))
+        self._tokens_drawn += steps * len(rows)
+        self._reserve(0)
+        drawn = self._step.decode(rows, [self._tables[row].pages for row in rows], steps, self._config)
+        return list(zip(rows, drawn, strict=True))
 
-    def run_ahead(self, rows: list[Row], tokens: Tensor) -> Tensor | None:
-        tables = [self._tables[row] for row in rows]
-        new_pages = sum(table.length % self._pages.size == 0 for table in tables)
-        # After a prefill, more rows may be waiting for theirs.
-        if self._last_pass_had_prefill or (len(self._tables) > 1 and self._pages.used + new_pages > self._budget):
-            return None
-        for table in tables:
-            self._pages.extend(table, table.length + 1)
-        return self._forward(rows, [1] * len(rows), tokens)
-
-    def _schedule_running(self) -> dict[Row, int]:
-        """Find pages for the rows that have some, oldest first. Gives the number of new tokens of each."""
-        new: dict[Row, int] = {}
-        prefill = 0
-        for row, table in list(self._tables.items()):
-            tokens = len(row.ids) - table.length
-            if row in self._paused or row not in self._tables or (tokens > 1 and prefill >= PREFILL_TOKENS):
-                continue
-            if len(row.ids) <= len(table.pages) * self._pages.size or self._make_room(row):
-                self._pages.extend(table, len(row.ids))
-                new[row], prefill = tokens, prefill + tokens - 1
-        return new
-
-    def _make_room(self, row: Row) -> bool:
-        """Preempt the newest rows until `row` fits, unless it is the newest itself."""
-        new_pages = self._pages.needed(len(row.ids)) - len(self._tables[row].pages)
-        while row in self._tables and len(self._tables) > 1 and self._pages.used + new_pages > self._budget:
+    def _grow(self, row: Row, length: int) -> bool:
+        """Find pages for `length` tokens. The newest rows are preempted for that, unless `row` is the newest itself."""
+        if row not in self._tables:
+            return False
+        new_pages = self._pages.needed(length) - len(self._tables[row].pages)
+        while new_pages > 0 and len(self._tables) > 1 and self._pages.used + new_pages > self._budget:
             newest, table = self._tables.popitem()
             self._pages.shorten(table, 0)
             if newest not in self._paused:
                 heapq.heappush(self._queue, (newest.number, newest))
-        return row in self._tables
+            if newest is row:
+                return False
+        self._pages.extend(self._tables[row], length)
+        return True
 
-    def _admit(self, new: dict[Row, int]) -> dict[Row, Row]:
-        """Add queued rows to `new`. A duplicate of the row before needs no prefill: returns each with its original."""
-        duplicates: dict[Row, Row] = {}
+    def _prefill_turns(self) -> None:
+        """Cache what the later turns of episodes have added to their rows."""
+        new: dict[Row, int] = {}
+        for row, table in list(self._tables.items()):
+            tokens = len(row.ids) - 1 - table.length
+            if tokens > 0 and row not in self._paused and self._grow(row, len(row.ids) - 1):
+                new[row] = tokens
+                if sum(new.values()) >= PREFILL_TOKENS:
+                    self._prefill(new)
+                    new = {}
+        self._prefill(new)
+
+    def _admit(self) -> bool:
+        """One prefill pass of the queued rows that have room. A duplicate of the row before it needs none."""
         if not self._queue:
-            return duplicates
+            return False
         claimed = self._pages.used + sum(self._claim(row, table.pages) for row, table in self._tables.items())
-        prefill, last = sum(new.values()) - len(new), None
-        while self._queue:
+        new, duplicates, prefill, last = dict[Row, int](), dict[Row, Row](), 0, None
+        most = BUCKETS[-1] + len(self._paused.intersection(self._tables))
+        while self._queue and len(self._tables) < most:
             row = self._queue[0][1]
-            original = last if last and last.ids == row.ids else None
-            full = len(row.ids) // self._pages.size
+            original, cached = last if last and last.ids == row.ids else None, len(row.ids) - 1
+            full = cached // self._pages.size
             shared = self._tables[original].pages[:full] if original else self._pages.find(row.ids[:-1])
             claim = self._claim(row, shared)
             if (self._tables and claimed + claim > self._budget) or (prefill >= PREFILL_TOKENS and not original):
@@ -120,72 +123,66 @@ class PagedDecoder:
             if original:
                 duplicates[row] = original
             else:
-                new[row], last = len(row.ids) - table.length, row
+                new[row], last = cached - table.length, row
                 prefill += new[row]
-            self._pages.extend(table, len(row.ids))
-            self._pages.register(table, row.ids)
-        self._reserve(self._budget if prefill >= PREFILL_TOKENS and self._queue else claimed)
-        return duplicates
+            self._pages.extend(table, cached)
+            self._pages.register(table, row.ids[:-1])
+        self._reserve(claimed)
+        self._prefill({row: tokens for row, tokens in new.items() if tokens})
+        self._copy_last_pages(duplicates)
+        return prefill >= PREFILL_TOKENS
 
     def _claim(self, row: Row, pages: Sequence[int]) -> int:
-        """The pages that `row` is expected to need beyond `pages`. Its last token is never read."""
-        length = min(row.limit - 1, len(row.ids) + (self._lookahead or row.limit))
-        return self._pages.needed(length) - len(pages)
+        """The pages that `row` is expected to need beyond `pages`. Its last token is never cached."""
+        # Tokens drawn for each response that has ended: unlike their mean, this counts those that are still running.
+        # It starts afresh in each round, or the batches, and so the rounding, would depend on where a run was resumed.
+        expected = (row.request.max_new_tokens // 3 + self._tokens_drawn) // (1 + self._responses)
+        length = min(row.limit - 1, max(row.start + expected, len(row.ids) + LOOKAHEAD))
+        return max(0, self._pages.needed(length) - len(pages))
 
     def _reserve(self, pages: int) -> None:
         """Memory is taken when it is about to be needed, so that a few short rows do not cost the whole budget."""
-        if self._pages.used > self._budget:
-            self._capacity = max(self._capacity, self._pages.used)
-        elif pages > self._capacity:
-            self._capacity = max(self._capacity, min(max(pages, 2 * self._capacity), self._budget))
+        capacity, used = self._cache.capacity, self._pages.used
+        if max(min(pages, self._budget), used) > capacity:
+            self._cache.resize(max(used, min(max(pages, 2 * capacity), self._budget)))
 
-    def _forward(self, rows: list[Row], new: list[int], ids: Tensor) -> Tensor:
-        """The last state of each row, from its `new` tokens, end to end in `ids`. Rows with one come first."""
-        if self._pages.used > self._capacity:
-            self._reserve(2 * self._pages.used)
-        size, tables, single = self._pages.size, [self._tables[row] for row in rows], new.count(1)
-        locations = [
-            (at, table.pages[at // size] * size + at % size)
-            for table, count in zip(tables, new, strict=True)
-            for at in range(table.length - count, table.length)
+    def _prefill(self, new: dict[Row, int]) -> None:
+        """Cache the last `new` tokens that each row's table has room for."""
+        if not new:
+            return
+        self._reserve(0)
+        size, model = self._pages.size, self._step.actor.model
+        # Rows without a past come first. They attend as in training, on a GPU in one call.
+        rows = sorted(new, key=lambda row: self._tables[row].length > new[row])
+        tables, counts = [self._tables[row] for row in rows], [new[row] for row in rows]
+        spans = [np.arange(table.length - count, table.length) for table, count in zip(tables, counts, strict=True)]
+        tokens = [
+            (row.ids[span[0] : table.length], span, np.array(table.pages)[span // size], span % size)
+            for row, table, span in zip(rows, tables, spans, strict=True)
         ]
-        positions, slots = to_device(list(zip(*locations, strict=True)), self._device)
-        chunks = [ChunkAttention(*chunk, self._device) for chunk in zip(tables[single:], new[single:], strict=True)]
-        singles: TokenAttention | None = None
+        ids, positions, pages, slots = to_device(np.concatenate(tokens, axis=1), self._device)
+        fresh = sum(not span[0] for span in spans)
+        together, later = GroupAttention([[count] for count in counts[:fresh]]), sum(counts[:fresh])
+        pasts = [(to_device(table.pages, self._device), table.length) for table in tables[fresh:]]
 
         def attention(layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-            nonlocal singles
             # Written first, so that a row can read the pages that another fills in this same pass.
-            cache = self._layer(layer, k)
-            cache.flatten(2, 3).index_copy_(2, slots, torch.cat([k, v]))
-            outputs = []
-            if single:
-                singles = singles or TokenAttention(tables[:single], size, q)
-                outputs.append(singles(cache, q[:, :, :single], options.scale))
-            if chunks:
-                pieces = (tensor[:, :, single:].split(new[single:], dim=2) for tensor in (q, k, v))
-                outputs += (chunk(cache, *qkv, options) for chunk, *qkv in zip(chunks, *pieces, strict=True))
+            cache = self._cache.layers[layer]
+            cache[pages, :, :, slots] = torch.cat([k, v]).movedim(2, 0)
+            outputs = [together(layer, *(part[:, :, :later] for part in (q, k, v)), options)] if fresh else []
+            for queries, (held, length) in zip(q.split([later, *counts[fresh:]], dim=2)[1:], pasts, strict=True):
+                keys, values = cache.movedim(0, 2).index_select(2, held).flatten(2, 3)[:, None, :, :length]
+                outputs.append(attend(queries, keys, values, options))
             return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
 
-        model, last = self._actor.model, [end - 1 for end in accumulate(new)]
         inputs = token_inputs(model, ids[None], positions[None]) | attention_inputs(attention)
-        if not chunks:
-            return self._actor.states(**inputs)[0]
-        states = self._actor.states(**inputs, **forwards.last_layer_inputs(model, last, self._device))[0]
-        return states[to_device(last, self._device)]
-
-    def _layer(self, layer: int, k: Tensor) -> Tensor:
-        """A layer's cache, grown to the capacity."""
-        if layer not in self._cache:
-            self._cache[layer] = k.new_zeros(2, k.shape[1], self._capacity, self._pages.size, k.shape[3])
-        elif missing := self._capacity - self._cache[layer].shape[2]:
-            self._cache[layer] = torch.nn.functional.pad(self._cache[layer], (0, 0, 0, 0, 0, missing))
-        return self._cache[layer]
+        self._step.actor.states(**inputs, **forwards.last_layer_inputs(model, [], self._device))
 
     def _copy_last_pages(self, duplicates: dict[Row, Row]) -> None:
         """A page that is not full cannot be shared, since each row goes on writing in it."""
-        pairs = [pair for pair in duplicates.items() if len(pair[0].ids) % self._pages.size]
+        pairs = [pair for pair in duplicates.items() if self._tables[pair[0]].length % self._pages.size]
         if pairs:
-            to, source = ([self._tables[row].pages[-1] for row in side] for side in zip(*pairs, strict=True))
-            for cache in self._cache.values():
-                cache[:, :, to] = cache[:, :, source]
+            last_pages = [[self._tables[row].pages[-1] for row in side] for side in zip(*pairs, strict=True)]
+            to, source = to_device(last_pages, self._device)
+            for cache in self._cache.layers.values():
+                cache[to] = cache[source]

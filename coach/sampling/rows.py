@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from coach.sampling.sampler import Request
+
+BURST = 16
+"""An accelerator draws so many tokens a row before the host reads them. Those after a row's end are thrown away."""
 
 
 @dataclass(eq=False)
@@ -42,20 +45,27 @@ class Row:
         return self.ids[self.start :]
 
 
+class Drawn(NamedTuple):
+    """A row's next tokens. One is -1 where the logits were not numbers, and those after the row's end mean nothing."""
+
+    ids: list[int]
+    log_probs: list[float]
+
+
+def read_draws(draws: Tensor) -> list[Drawn]:
+    """Each row's part of `draws`, which is [steps, tokens and log-probabilities, rows] so that one read gives both."""
+    tokens, log_probs = draws.cpu().permute(1, 2, 0)
+    return list(map(Drawn, tokens.long().tolist(), log_probs.tolist()))
+
+
 class Decoder(Protocol):
     """Runs a model on rows that grow, with a key-value cache that they queue for."""
 
     def add(self, row: Row, unchanged: int) -> None:
         """Serve `row` from now on. If it was paused, its first `unchanged` ids are as they were then."""
 
-    def advance(self) -> tuple[list[Row], Tensor | None]:
-        """The rows that have room, and the state after the last id of each: [rows, width]."""
-
-    def run_ahead(self, rows: list[Row], tokens: Tensor) -> Tensor | None:
-        """The states of the last `advance`'s rows after one more token each, which the host has not seen yet.
-
-        None if the rows must go through `advance` instead.
-        """
+    def decode(self, steps: int) -> list[tuple[Row, Drawn]]:
+        """Draw up to `steps` tokens for each row that has room. The host reads them together, at the end."""
 
     def pause(self, row: Row) -> None:
         """Stop serving `row`, which may come back."""

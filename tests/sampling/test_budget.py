@@ -7,14 +7,15 @@ import torch
 
 from coach.models import Actor
 from coach.sampling import ActorSampler
+from coach.sampling.pages import Cache
 from tests.sampling.test_sampler import requests, sample
 from tests.tiny import tiny_model
 
 
 def allocated_bytes(cache):
     """Of the storage behind coach's tensors or transformers', so that a view cannot hide any."""
-    if isinstance(cache, dict):
-        tensors = cache.values()
+    if isinstance(cache, Cache):
+        tensors = cache.layers.values()
     else:
         tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)

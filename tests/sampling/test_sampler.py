@@ -86,7 +86,9 @@ def test_a_prompt_is_read_once_and_finished_rows_are_dropped(family):
     actor.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: shapes.append(ids[0].numel()))
     found = sample(actor, requests([(5, 6, 7)] * 4 + [(8, 9, 10)] * 4), stop_token_ids=STOPS)
     lengths = [len(response.ids) for response in found]
-    assert shapes == [6] + [sum(length > step for length in lengths) for step in range(1, max(lengths))]
+    # The packed path measures its cache on one token, and leaves each prompt's last token to the decoding step.
+    first = [1, 4, 8] if actor.packs else [6]
+    assert shapes == first + [sum(length > step for length in lengths) for step in range(1, max(lengths))]
 
 
 @pytest.mark.parametrize("budget", [64, 10**4])
