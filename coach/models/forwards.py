@@ -15,6 +15,7 @@ from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from coach.errors import CoachError
 from coach.models import families
+from coach.models.attention import without_cudnn
 from coach.models.transfer import to_device
 
 
@@ -49,7 +50,7 @@ def _checkpointed(forward: Callable[..., Any], layer: nn.Module, *args: Any, **k
     if not torch.is_grad_enabled() or any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
         return forward(layer, *args, **kwargs)
     # Never reentrant: that crashes an engine that frees weights when one is in two checkpointed calls.
-    return checkpoint(forward, layer, *args, use_reentrant=False, **kwargs)
+    return checkpoint(without_cudnn()(forward), layer, *args, use_reentrant=False, **kwargs)
 
 
 def trim_last_layer(model: PreTrainedModel) -> None:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from transformers import PreTrainedModel
 
 from coach.models.forwards import Forward
-from coach.models.packing import Attend, AttentionOptions
+from coach.models.packing import Attend, attention_options
 from coach.models.transfer import materialize, plain_tensor
 
 _LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
@@ -21,7 +21,7 @@ def fuse_blocks(model: PreTrainedModel) -> None:
     for module in model.modules():
         if _is_known(module, "Attention"):
             module.forward = Forward(_attention, module)
-        elif _is_known(module, "MLP") and model.config.hidden_act == "silu":
+        elif _is_known(module, "MLP") and model.config.get_text_config().hidden_act == "silu":
             module.forward = Forward(_feed_forward, module)
 
 
@@ -45,7 +45,7 @@ def _attention(block: Any, *args: Any, coach_attend: Attend | None = None, **kwa
         q, k = block.q_norm(q), block.k_norm(k)
     rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
     q, k = (rotate(plain_tensor(part).transpose(1, 2), plain_tensor(cos), plain_tensor(sin)) for part in (q, k))
-    output = coach_attend(block.layer_idx, q, k, v.transpose(1, 2), AttentionOptions(block.scaling))
+    output = coach_attend(block.layer_idx, q, k, v.transpose(1, 2), attention_options(block, block.scaling))
     return block.o_proj(output.transpose(1, 2).flatten(2)), None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coach.models.packing import AttentionOptions
+from coach.models.attention import AttentionOptions
 from coach.models.transfer import to_device
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from coach.errors import is_out_of_memory
-from coach.models import Actor
+from coach.models import Actor, families
 from coach.sampling.attention import has_kernel
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,8 @@ class Graphs:
     """A graph for each kind of step, captured at its first use. It reads the weights in place, so it sees updates."""
 
     def __init__(self, actor: Actor) -> None:
-        self.enabled = actor.device.type == "cuda" and has_kernel(actor.device)
+        on_gpu = actor.device.type == "cuda"
+        self.enabled = on_gpu and has_kernel(actor.device) and not families.reads_device_values(actor.model)
         self.captures = 0
         self._actor, self._addresses = actor, list[int]()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from coach.models.packing import AttentionOptions
+from coach.models.attention import AttentionOptions
 
 PROGRAMS = 1024
 """So many programs fill a GPU. With few rows, each row's pages are split among several."""

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from coach.config.rollouts import SamplingConfig
 from coach.models import forwards
-from coach.models.packing import AttentionOptions, GroupAttention, attend, attention_inputs, token_inputs
+from coach.models.attention import AttentionOptions, attend
+from coach.models.packing import GroupAttention, attention_inputs, token_inputs
 from coach.models.transfer import to_device
 from coach.sampling.pages import Pages, PageTable
 from coach.sampling.rows import Drawn, Row

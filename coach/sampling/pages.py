@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from coach.models import Actor
-from coach.models.packing import AttentionOptions, attention_inputs, token_inputs
+from coach.models.attention import AttentionOptions
+from coach.models.packing import attention_inputs, token_inputs
 from coach.models.transfer import to_device
 
 _PageKey = tuple[int, tuple[int, ...]]

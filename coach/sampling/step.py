@@ -8,7 +8,8 @@ from torch import Tensor
 
 from coach.config.rollouts import SamplingConfig
 from coach.models import Actor
-from coach.models.packing import AttentionOptions, attention_inputs, token_inputs
+from coach.models.attention import AttentionOptions
+from coach.models.packing import attention_inputs, token_inputs
 from coach.models.transfer import to_device
 from coach.sampling import attention
 from coach.sampling.draw import choose
@@ -16,7 +17,7 @@ from coach.sampling.graphs import Graphs
 from coach.sampling.pages import Cache
 from coach.sampling.rows import BURST, Drawn, Row, read_draws
 
-BUCKETS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+BUCKETS = (2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 """A captured step has one of these numbers of rows. Those that no request fills are left out of the attention."""
 
 _STOP_TOKENS = 8

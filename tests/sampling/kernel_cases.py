@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from coach.models.packing import AttentionOptions
+from coach.models.attention import AttentionOptions
 
 CASES = {
     "plain": {},
@@ -63,6 +63,13 @@ def check_kernel(device="cpu", **case):
 
 
 def interpret():
+    from triton.runtime import interpreter
+
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)  # its `int(array)` fails from NumPy 2.4 on
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
     for name, case in CASES.items():
         check_kernel(**case)
         print(name)

@@ -101,7 +101,7 @@ def test_bursts_give_the_same_tokens_in_fewer_readings(family, budget, monkeypat
         monkeypatch.setattr(actor_sampler, "tokens_at_once", lambda _: actor_sampler.BURST)
         assert sample(actor, wanted, **settings) == expected
     assert {response.finished for response in expected} == {False, True}
-    assert (step.call_count - single < single / 4) == actor.packs
+    assert step.call_count - single < single / 4
 
 
 def test_each_row_has_its_own_limit():
