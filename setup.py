@@ -40,6 +40,7 @@ setup(
         "tensorboard>=2.16",
         "tokenizers>=0.22",
         "tqdm>=4.66",
+        "xxhash>=3",
     ],
     extras_require={
         "bitsandbytes": ["bitsandbytes>=0.50"],

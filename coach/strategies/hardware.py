@@ -1,7 +1,6 @@
 """What the machine offers: half precision, host memory and thread scheduling, and what coach does about each."""
 
 import ctypes
-import math
 import os
 import platform
 import re
@@ -11,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -68,15 +68,25 @@ class ProductsInFp32(TorchDispatchMode):
         return result.to(dtype) if isinstance(result, Tensor) else tuple(part.to(dtype) for part in result)
 
 
-def host_bytes() -> int | None:
+def host_bytes() -> int:
     """The host's memory, or the limit of this process's container or Slurm job if that is less."""
-    limits = []
-    with suppress(ValueError):  # not every system knows these names
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    limits = [psutil.virtual_memory().total]
     for file in _memory_limit_files():
         with suppress(OSError, ValueError):  # where there is no limit, the file is absent or says "max"
             limits.append(int(file.read_text()))
-    return min(limits, default=None)
+    return min(limits)
+
+
+def available_host_bytes() -> int:
+    """The memory that this process could still take, within the limits of its cgroups. Cached files count as free."""
+    spare = [psutil.virtual_memory().available]
+    for file in _memory_limit_files():
+        usage, prefix = ("memory.current", "") if file.name == "memory.max" else ("memory.usage_in_bytes", "total_")
+        with suppress(OSError, ValueError):
+            counts = dict(map(str.split, file.with_name("memory.stat").read_text().splitlines()))
+            cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+            spare.append(int(file.read_text()) - int(file.with_name(usage).read_text()) + cached)
+    return max(0, min(spare))
 
 
 def _memory_limit_files() -> Iterator[Path]:
@@ -102,7 +112,7 @@ def keep_freed_memory() -> None:
 
 def make_room(needed_bytes: float) -> None:
     """Undo `keep_freed_memory` if memory is getting scarce, since the memory that glibc keeps is fragmented."""
-    if needed_bytes > (host_bytes() or math.inf) / 4:
+    if needed_bytes > host_bytes() / 4:
         _mallopt({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**21})
 
 

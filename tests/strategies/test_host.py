@@ -39,6 +39,11 @@ def test_the_memory_limit_is_the_least_of_the_cgroup_and_its_ancestors(case, tmp
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
     assert hardware.host_bytes() == 500
+    (limit,) = (tmp_path / name for name, content in limits.items() if content == 500)
+    usage, prefix = ("memory.current", "") if mount == V2 else ("memory.usage_in_bytes", "total_")
+    limit.with_name(usage).write_text("400\n")
+    limit.with_name("memory.stat").write_text(f"anon 370\n{prefix}active_file 10\n{prefix}inactive_file 20\n")
+    assert hardware.available_host_bytes() == 500 - 400 + 30
 
 
 @pytest.mark.parametrize(("given", "expected"), [("", ("lo", "lo0")), ("ib0", ("ib0",))])
