@@ -13,6 +13,8 @@ OLDER_TRL := .venv/trl-1.12.0
 OLDER_TRANSFORMERS := .venv/transformers-4.57
 # Two ranks, unless they would have to share one GPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
+HAS_PACKAGES := import importlib.util, sys; \
+	sys.exit(not all(map(importlib.util.find_spec, "torch transformers jsonargparse loralib psutil pytest".split())))
 
 .PHONY: bench demo test test-gpu test-slow lint browser
 
@@ -30,12 +32,10 @@ test-slow: $(DEV_READY) $(TEXTWORLD) $(OLDER_TRANSFORMERS)
 	$(BIN)/pytest tests/environments/test_textworld.py
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile --durations 10
 
-# Random weights, so nothing is downloaded.
-test-gpu: $(DEV_READY)
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA device is visible')"
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/random_prompts.py --model llama-1b --batch_size 32
-	$(BIN)/python benchmarks/random_prompts.py --model llama-7b --trainer grpo --lora_rank 8 --gradient_checkpointing
+# A machine with a GPU often has no network, so this takes the Python that is there if that has the packages.
+test-gpu:
+	@python='$(PYTHON)'; $(PYTHON) -c '$(HAS_PACKAGES)' || { $(MAKE) $(DEV_READY) && python=$(BIN)/python; } && \
+	set -f && exec $$python -m tests.gpu $(CHECKS)
 
 bench: $(DEV_READY) $(OLDER_TRL)
 	$(BIN)/python -m benchmarks.against_trl $(BENCH)

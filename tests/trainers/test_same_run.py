@@ -1,6 +1,5 @@
 """A run depends on its seed and settings, and not on the strategy, the ranks, the micro-batches or a resume."""
 
-import os
 from functools import cache
 
 import pytest
@@ -9,7 +8,6 @@ import torch
 from coach.runs.checkpoint import Manifest, TensorReader
 from tests import toy
 from tests.models.reference import distance
-from tests.trainers import device_cases
 from tests.trainers.same_run_cases import LAUNCHES, one_step, planned
 
 GEMINI = "colossalai_gemini"
@@ -59,14 +57,6 @@ def test_samples_and_gradients_are_those_of_one_process(launched, launch, case):
 @over("lora")
 def test_so_they_are_with_lora(launched, launch, case):
     assert_same_step(launched(*launch)("lora", *case)[1], alone(case[0], "naive", lora_rank=2), case[1])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "name"), device_cases.CASES)
-def test_so_they_are_on_gpus(on_ranks, kind, name):
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
-    on_gpus = on_ranks(device_cases.__name__, min(2, torch.cuda.device_count()), CUDA_VISIBLE_DEVICES=visible)
-    assert_same_step(on_gpus(kind, name)[0], on_ranks(device_cases.__name__, 1)(kind, "ddp")[0], name)
 
 
 def test_ranks_do_not_draw_the_same_samples(launched):
