@@ -1,6 +1,6 @@
 """Hand-written faster forms of Llama's blocks, RMS norms and linear layers. They change results by rounding only."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,8 +19,8 @@ _LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
 def fuse_blocks(model: PreTrainedModel) -> None:
     """Replace the forwards of Llama-like attention and MLP blocks. `Scorer` checks the attention's results."""
     for module in model.modules():
-        if _is_known(module, "Attention"):
-            module.forward = Forward(_attention, module)
+        if is_fused_attention(module):
+            module.forward = Forward(attention, module)
         elif _is_known(module, "MLP") and model.config.get_text_config().hidden_act == "silu":
             module.forward = Forward(_feed_forward, module)
 
@@ -35,17 +35,32 @@ def _is_known(module: nn.Module, part: str) -> bool:
     return kind.__module__.startswith("transformers.models.") and kind.__name__.removesuffix(part) in _LLAMA_LIKE
 
 
-def _attention(block: Any, *args: Any, coach_attend: Attend | None = None, **kwargs: Any) -> Any:
-    if coach_attend is None:  # the transformers model was called directly
-        return type(block).forward(block, *args, **kwargs)
-    x, (cos, sin) = kwargs["hidden_states"], kwargs["position_embeddings"]
+def is_fused_attention(module: nn.Module) -> bool:
+    """Whether `attention` can be the forward of `module`."""
+    return _is_known(module, "Attention")
+
+
+def project(block: Any, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """An attention block's queries, keys and values, with rotary positions: [1, heads, tokens, head size]."""
     heads = (*x.shape[:2], -1, block.head_dim)
     q, k, v = block.q_proj(x).view(heads), block.k_proj(x).view(heads), block.v_proj(x).view(heads)
     if "q_norm" in block._modules:
         q, k = block.q_norm(q), block.k_norm(k)
     rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
+    if torch.compiler.is_compiling():
+        rotate = _plain_rotation
     q, k = (rotate(plain_tensor(part).transpose(1, 2), plain_tensor(cos), plain_tensor(sin)) for part in (q, k))
-    output = coach_attend(block.layer_idx, q, k, v.transpose(1, 2), attention_options(block, block.scaling))
+    return q, k, v.transpose(1, 2)
+
+
+def attention(
+    block: Any, *args: Any, coach_attend: Attend | None = None, project: Callable[..., Any] = project, **kwargs: Any
+) -> Any:
+    """The forward of a Llama-like attention block."""
+    if coach_attend is None:  # the transformers model was called directly
+        return type(block).forward(block, *args, **kwargs)
+    q, k, v = project(block, kwargs["hidden_states"], *kwargs["position_embeddings"])
+    output = coach_attend(block.layer_idx, q, k, v, attention_options(block, block.scaling))
     return block.o_proj(output.transpose(1, 2).flatten(2)), None
 
 
@@ -61,6 +76,12 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
     new_first.addcmul_(second, sin, value=-direction)
     new_second.addcmul_(first, sin, value=direction)
     return result
+
+
+def _plain_rotation(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`_rotated` as the compiler likes it, with nothing in place and in the order of `x` in memory."""
+    (first, second), cos, sin = x.transpose(1, 2).chunk(2, dim=-1), cos[:, :, None], sin[:, :, None]
+    return (x.transpose(1, 2) * cos + torch.cat([-second, first], dim=-1) * sin).transpose(1, 2)
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
@@ -112,7 +133,7 @@ class RMSNorm(nn.Module):
         self.weight, self.variance_epsilon = weight, variance_epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda:
+        if x.is_cuda or torch.compiler.is_compiling():
             return nn.functional.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon)
         if torch.is_grad_enabled():
             return _CpuRMSNorm.apply(plain_tensor(x), materialize(self.weight), self.variance_epsilon)
@@ -176,8 +197,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     BLAS first copies its right operand into a layout of its own. For a few rows that takes as long as the product, so
     the weight goes on the left, where it is read in place.
     """
-    count = x.numel() // x.shape[-1]
-    if torch.is_grad_enabled() or type(x) is not Tensor or count not in FEW_ROWS or not _suits(weight):
+    count, eager = x.numel() // x.shape[-1], not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    if not eager or type(x) is not Tensor or count not in FEW_ROWS or not _suits(weight):
         return nn.functional.linear(x, weight, bias)
     result = _weight_first(x.reshape(count, -1), weight).T.contiguous().view(*x.shape[:-1], -1)
     return result if bias is None else result.add_(bias)

@@ -13,8 +13,8 @@ from coach.models import families, fusions
 from coach.models.lora_layers import output_token_rows
 from coach.models.transfer import materialize, plain_tensor
 
-CHUNK_LOGITS = 2**25
-"""The most logits that are computed at one time."""
+CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**25, 2**27
+"""The most logits that are computed at one time. Each chunk adds to the whole gradient of the output layer."""
 
 KEPT_CHUNKS = 2
 """This many final chunks keep their softmax for backward, which frees them before it computes the others again."""
@@ -49,22 +49,45 @@ def output_layer(model: PreTrainedModel, copy: bool = False) -> ToLogits:
     return to_logits
 
 
+def score_chunk(to_logits: ToLogits, states: Tensor, targets: Tensor, temperature: float, entropy: Entropy) -> Tensor:
+    """`log_probabilities` of as many positions as have room for their logits."""
+    if entropy is True:
+        return plain_score_chunk(to_logits, states, targets, temperature, entropy)
+    logits = to_logits(states)
+    return _TargetLogProbs.apply(logits if temperature == 1 else logits / temperature, targets, bool(entropy))
+
+
+def plain_score_chunk(
+    to_logits: ToLogits, states: Tensor, targets: Tensor, temperature: float, entropy: Entropy
+) -> Tensor:
+    """`score_chunk` in torch's own operations, which the compiler fuses."""
+    logits = to_logits(states)
+    log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(dim=1)
+    if torch.compiler.is_compiling():  # the gradient of a gather would be scattered into a tensor of its own
+        chosen = torch.where(torch.arange(logits.shape[1], device=logits.device) == targets[:, None], log_probs, 0).sum(
+            1
+        )
+    else:
+        chosen = log_probs.gather(1, targets[:, None])[:, 0]
+    if not entropy:
+        return chosen
+    log_probs = log_probs if entropy is True else log_probs.detach()
+    return torch.stack([chosen, -torch.linalg.vecdot(log_probs.exp(), log_probs)], dim=1)
+
+
 def log_probabilities(
-    to_logits: ToLogits, states: Tensor, targets: Tensor, temperature: float, vocab: int, entropy: Entropy = False
+    to_logits: ToLogits,
+    states: Tensor,
+    targets: Tensor,
+    temperature: float,
+    vocab: int,
+    entropy: Entropy = False,
+    score: Callable[..., Tensor] = score_chunk,
 ) -> Tensor:
     """The log-probability of each target, [positions], or with `entropy` that and the entropy, [positions, 2]."""
-
-    def score(states: Tensor, targets: Tensor) -> Tensor:
-        logits = to_logits(states)
-        logits = logits if temperature == 1 else logits / temperature
-        if entropy is True:
-            log_probs = logits.log_softmax(dim=1)
-            both = log_probs.gather(1, targets[:, None])[:, 0], -torch.linalg.vecdot(log_probs.exp(), log_probs)
-            return torch.stack(both, dim=1)
-        return _TargetLogProbs.apply(logits, targets, bool(entropy))
-
-    size = max(1, CHUNK_LOGITS // vocab)
-    chunks = list(zip(states.split(size), targets.split(size), strict=True))
+    size = max(1, _chunk_logits(states) // vocab)
+    parts = zip(states.split(size), targets.split(size), strict=True)
+    chunks = [(to_logits, *part, temperature, entropy) for part in parts]
     early = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks[:-KEPT_CHUNKS]]
     return torch.cat(early + [score(*chunk) for chunk in chunks[-KEPT_CHUNKS:]])
 
@@ -75,7 +98,7 @@ def reduce_in_chunks(to_logits: ToLogits, states: Tensor, reduce: ReduceLogits, 
     def chunk(states: Tensor, positions: slice) -> Tensor:
         return reduce(to_logits(states), positions)
 
-    size = max(1, CHUNK_LOGITS // 4 // vocab)  # a divergence holds several tensors of a chunk's size
+    size = max(1, _chunk_logits(states) // 4 // vocab)  # a divergence holds several tensors of a chunk's size
     parts = ((part, slice(number * size, (number + 1) * size)) for number, part in enumerate(states.split(size)))
     return torch.cat([checkpoint(chunk, *part, use_reentrant=False) for part in parts])
 
@@ -102,6 +125,10 @@ class _TargetLogProbs(torch.autograd.Function):
         log_probs, targets = ctx.saved_tensors
         gradient = plain_tensor(gradient)[:, :1] if ctx.entropy else plain_tensor(gradient)[:, None]
         return log_probs.exp().mul_(-gradient).scatter_add_(1, targets[:, None], gradient), None, None
+
+
+def _chunk_logits(states: Tensor) -> int:
+    return GPU_CHUNK_LOGITS if states.is_cuda else CHUNK_LOGITS
 
 
 def _product(hidden: Tensor, weight: Tensor) -> Tensor:

@@ -14,7 +14,15 @@ from coach.data import Encoder
 from coach.data.groups import Group
 from coach.errors import CoachError
 from coach.models import families, lora, origin, stored
-from coach.models.head import Entropy, ReduceLogits, ToLogits, log_probabilities, output_layer, reduce_in_chunks
+from coach.models.head import (
+    Entropy,
+    ReduceLogits,
+    ToLogits,
+    log_probabilities,
+    output_layer,
+    reduce_in_chunks,
+    score_chunk,
+)
 from coach.models.loading import load_tokenizer
 from coach.models.lora_layers import add_token_rows, output_token_rows, untrained_tokens
 from coach.models.packing import target_ids
@@ -33,6 +41,8 @@ class Actor(Scorer):
     """
 
     kind = "actor"
+    score_chunk = staticmethod(score_chunk)
+    """From a chunk of states to their log-probabilities. Compiling replaces it."""
 
     def __init__(
         self,
@@ -106,7 +116,7 @@ class Actor(Scorer):
         if reduce_logits:
             return reduce_in_chunks(to_logits, states, reduce_logits, self.vocab_size)
         targets = to_device(target_ids(groups), states.device, torch.long)
-        return log_probabilities(to_logits, states, targets, temperature, self.vocab_size, entropy)
+        return log_probabilities(to_logits, states, targets, temperature, self.vocab_size, entropy, self.score_chunk)
 
     def run(self, **inputs: Any) -> ModelOutput:
         if self._head_is_known:

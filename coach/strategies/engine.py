@@ -10,15 +10,17 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from coach.errors import CoachError
 from coach.models import stored
-from coach.models.scorer import initial_weights
+from coach.models.compiling import compile_blocks
+from coach.models.scorer import Scorer, initial_weights
 from coach.models.sizes import Sizes
 from coach.strategies.adam import ShardAdam
 from coach.strategies.hardware import ProductsInFp32, is_native
@@ -198,6 +200,15 @@ class Engine:
 
     def _write_frozen(self, name: str, parameter: nn.Parameter, value: Tensor) -> None:
         parameter.data = value.clone()
+
+    def compile(self) -> None:
+        """Run what can be compiled of an actor, critic or reward model through `torch.compile` from now on."""
+        if not isinstance(self.module, Scorer) or self.emulated:
+            return
+        wrapped = any(type(p) not in (nn.Parameter, DTensor) for p in self.module.parameters())  # as Gemini's are
+        compile_blocks(self.module, layers=not wrapped)
+        if self.world.device.type != "cpu":  # a CPU decodes faster on packed weights, which the compiler refuses
+            compile_blocks(cast(Scorer, self._plain_copy))
 
     def computing(self) -> AbstractContextManager[object]:
         """Around every forward and backward."""
