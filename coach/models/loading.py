@@ -176,7 +176,7 @@ def _load_weights(auto: Any, name: str | Path, only_body: bool = False) -> tuple
     if quantization := quantize.quantization_of(config):  # transformers would keep them packed on a capable GPU
         quantize.set_quantization(config, quantization | {"dequantize": True})
     options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    with stored.in_file_dtypes():
+    with stored.in_file_dtypes(saved.values()):
         model, report = _load(auto, name, config=config, **options)
     if getattr(model, "_hf_peft_config_loaded", False):
         raise CoachError(f"{name} has an adapter, which coach reads from a folder: download it, and give that")

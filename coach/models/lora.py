@@ -1,7 +1,7 @@
 """LoRA and QLoRA on a model: which weights get an adapter, and merging. The live weights are never rewritten."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -63,18 +63,25 @@ def add_lora(model: PreTrainedModel, config: LoraConfig) -> None:
         return
     in_full = _matching(dict(model.named_modules()), config.lora_train_modules, "lora_train_modules").values()
     excluded = {inner for module in in_full for inner in module.modules()}
-    fused, size = families.expert_weights(model), (config.lora_rank, config.lora_alpha or 2 * config.lora_rank)
-    for name, layer in _targets(model, config.lora_targets, excluded).items():
-        if name in fused:
-            adapter = LoraExperts(getattr(*fused[name]), getattr(layer, "is_transposed", False), *size)
-            layer.add_module(fused[name][1] + ADAPTER_SUFFIX, adapter)
-        else:
-            model.set_submodule(name, LoraLinear(layer, *size))
+    targets = _targets(model, config.lora_targets, excluded)
+    adapt(model, targets, config.lora_rank, config.lora_alpha or 2 * config.lora_rank)
     model.requires_grad_(True)
     loralib.mark_only_lora_as_trainable(model, config.lora_train_bias)
     for module in in_full:
         module.requires_grad_(True)
     _warn_of_frozen_experts(model)
+
+
+def adapt(model: PreTrainedModel, targets: Iterable[str], rank: int, alpha: float) -> None:
+    """Give an adapter to each linear layer or fused weight whose full name is among `targets`."""
+    fused = families.expert_weights(model)
+    for name in targets:
+        if name in fused:
+            experts, weight = fused[name]
+            adapter = LoraExperts(getattr(experts, weight), getattr(experts, "is_transposed", False), rank, alpha)
+            experts.add_module(weight + ADAPTER_SUFFIX, adapter)
+        else:
+            model.set_submodule(name, LoraLinear(model.get_submodule(name), rank, alpha))
 
 
 def adapters(model: nn.Module) -> dict[str, Adapter]:

@@ -227,6 +227,14 @@ def _fingerprint(parameters: Iterable[Tensor]) -> str:
     digests = []
     for parameter in parameters:
         values = stored.data_of(parameter).flatten()
-        sums = [int(part.float().view(torch.int32).sum()) for part in values.split(2**20)]
+        sums = [_sum_of_bits(part) for part in values.split(2**20)]
         digests.append(str([sums, values[:: max(1, len(values) // 16) | 1].float().tolist()]))
     return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
+
+
+def _sum_of_bits(values: Tensor) -> int:
+    """The sum of the values' fp32 forms, each read as an integer."""
+    if values.dtype != torch.bfloat16 or len(values) % 2**11:
+        return int(values.float().view(torch.int32).sum())
+    # A bf16 value is the upper half of its fp32 form, and short rows of those halves cannot overflow an int32.
+    return int(values.view(torch.int16).view(-1, 2**11).sum(dim=1, dtype=torch.int32).sum()) << 16

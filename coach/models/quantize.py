@@ -22,6 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from coach.errors import CoachError
 from coach.models import families, stored
 from coach.models.forwards import Forward
+from coach.models.transfer import compute_device
 
 BLOCK = 64
 """So many weights share one fp32 scale."""
@@ -52,12 +53,12 @@ class Nf4(nn.Module):
 
     @torch.no_grad()
     def pack(self, weight: Tensor) -> None:
-        """Hold `weight` from now on."""
-        self.original = weight.cpu()
+        """Hold `weight` from now on. A GPU packs the slices if there is one, wherever the results are kept."""
+        self.original, device = weight.cpu(), compute_device()
         parts = weight.flatten().split(_SLICE_BLOCKS * BLOCK)
         slots = self.codes.split(_SLICE_BLOCKS * BLOCK // 2), self.scales.split(_SLICE_BLOCKS)
         for part, codes, scales in zip(parts, *slots, strict=True):
-            blocks = nn.functional.pad(part.float(), (0, -len(part) % BLOCK))
+            blocks = nn.functional.pad(part.to(device).float(), (0, -len(part) % BLOCK))
             nibbles, state = _library().quantize_4bit(blocks, blocksize=BLOCK, quant_type="nf4")
             codes.copy_(nibbles.flatten())
             scales.copy_(state.absmax)
@@ -109,11 +110,17 @@ def quantize(model: PreTrainedModel, layers: list[nn.Module]) -> None:
     slots = [(layer, "weight") for layer in layers] + list(families.expert_weights(model).values())
     for module, name in slots:
         if isinstance(parameter := getattr(module, name), Tensor) and not parameter.requires_grad:
-            delattr(module, name)
-            module.add_module(name, Nf4(stored.data_of(parameter)))
-            module.register_load_state_dict_pre_hook(functools.partial(_load, name))
-            if families.is_linear(module):
-                module.forward = Forward(_linear, module)
+            pack_weight(module, name)
+
+
+def pack_weight(module: nn.Module, name: str) -> None:
+    """Replace the parameter `name` of `module` by its quantised form."""
+    parameter = getattr(module, name)
+    delattr(module, name)
+    module.add_module(name, Nf4(stored.data_of(parameter)))
+    module.register_load_state_dict_pre_hook(functools.partial(_load, name))
+    if families.is_linear(module):
+        module.forward = Forward(_linear, module)
 
 
 def packed(model: nn.Module) -> dict[str, Nf4]:

@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 from coach.data import Encoder
 from coach.data.groups import Group
 from coach.errors import CoachError
-from coach.models import families, lora, origin, stored
+from coach.models import families, lora, origin
 from coach.models.head import (
     Entropy,
     ReduceLogits,
@@ -27,7 +27,7 @@ from coach.models.loading import load_tokenizer
 from coach.models.lora_layers import add_token_rows, output_token_rows, untrained_tokens
 from coach.models.packing import target_ids
 from coach.models.score_heads import ScoreStatistics, set_statistics, statistics_of
-from coach.models.scorer import Routing, Scorer
+from coach.models.scorer import Routing, Scorer, unreached
 from coach.models.transfer import plain_tensor, to_device
 
 log = logging.getLogger(__name__)
@@ -54,17 +54,15 @@ class Actor(Scorer):
         stop_ids: Collection[int] | None = None,
         **lora_options: Any,
     ) -> None:
-        super().__init__(model, checkpoint, lora_rank=lora_rank, lora_train_bias=lora_train_bias, **lora_options)
+        super().__init__(model, lora_rank=lora_rank, lora_train_bias=lora_train_bias, **lora_options)
         if not model.can_generate():
             raise CoachError(f"an Actor needs a model with a language-modelling head, not {type(model).__name__}")
         self._unlearnable: set[int] = set()
         if lora.adapters(model) and lora_options.get("lora_train_tokens") is None:
             self._train_unlearned_stops(stop_ids)
-        self._head_is_known = self._check_head()
+        self._finish(checkpoint)
         if not self._head_is_known:
             log.info("%s has a head of its own, so its logits are computed for every position", type(model).__name__)
-        self._check_scoring_path()
-        self._freeze_unused()
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -148,8 +146,10 @@ class Actor(Scorer):
     def _to_logits(self, copy: bool = False) -> ToLogits:
         return output_layer(self.model, copy) if self._head_is_known else Tensor.float
 
+    def _probe(self, groups: Sequence[Group]) -> Tensor:
+        return self(groups)
+
     @torch.no_grad()
-    @stored.upcast_per_operation()
     def _check_head(self) -> bool:
         """Whether the model's forward is its body, then what `families` puts around its output layer."""
         layer = self.model.get_output_embeddings()
@@ -189,12 +189,12 @@ class ValueModel(Scorer):
         checkpoint: bool = False,
         **lora_options: Any,
     ) -> None:
-        super().__init__(
-            families.body_of(model), checkpoint, lora_rank=lora_rank, lora_train_bias=lora_train_bias, **lora_options
-        )
+        super().__init__(families.body_of(model), lora_rank=lora_rank, lora_train_bias=lora_train_bias, **lora_options)
         self.value_head = _new_head(self.model) if value_head is None else value_head.float()
-        self._check_scoring_path()
-        self._freeze_unused()
+        self._finish(checkpoint)
+        states = torch.zeros(1, families.hidden_width(self.model.config), device=self.device)
+        for name in unreached(self.value_head, lambda: self.value_head(states)):
+            self.value_head.get_parameter(name).requires_grad_(False)
 
     def forward(self, groups: Sequence[Group], routing: Routing | None = None) -> Tensor:
         """The head's outputs, in order: fp32 [weighted tokens] for a critic, [continuations] for a reward model."""

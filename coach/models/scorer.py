@@ -1,21 +1,41 @@
 """What actors, critics and reward models share: a transformers model, and one pass through it over groups."""
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
+from copy import copy
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations import hub_kernels
 from transformers.utils import ModelOutput
 
 from coach.config.model import TuningConfig, loading_from
 from coach.data.groups import Continuation, Group
 from coach.errors import CoachError
-from coach.models import families, forwards, fusions, loading, lora, origin, packing, quantize, stored
+from coach.models import families, forwards, fusions, loading, lora, narrow, origin, packing, quantize, stored
 from coach.models.transfer import plain_tensor, to_device
+
+log = logging.getLogger(__name__)
+
+SMALL_MODEL = 2**24
+"""Up to so many weights, checking the model itself is quicker than building a narrow copy of it."""
+
+
+class Verdict(NamedTuple):
+    """What the self-checks found out about a model that passed them."""
+
+    head_is_known: bool
+    unused: frozenset[str]
+    """The parameters of the transformers model that text never reaches, such as a vision tower's."""
+
+
+_verdicts: dict[Hashable, Verdict] = {}
 
 
 class Routing:
@@ -42,8 +62,9 @@ class Scorer(nn.Module):
     """The model's role, as checkpoints name it: "actor", "critic" or "reward"."""
     per_token: ClassVar[bool] = True
     """Whether there is an output for each weighted token, or one for each continuation."""
+    _head_is_known = False
 
-    def __init__(self, model: PreTrainedModel, checkpoint: bool, **tuning: Any) -> None:
+    def __init__(self, model: PreTrainedModel, **tuning: Any) -> None:
         super().__init__()
         settings = TuningConfig(**tuning)
         if not isinstance(model, PreTrainedModel):
@@ -51,6 +72,13 @@ class Scorer(nn.Module):
         if method := quantize.quantization_of(model.config).get("quant_method"):
             raise quantize.quantized_error(f"this {type(model).__name__}", method)
         origin.of(model)  # fingerprint it before any weight changes
+        self._adopt(model)
+        self.router_aux_loss_coef = families.router_coefficient(model, settings.router_aux_loss_coef)
+        lora.apply_tuning(model, settings)
+        stored.to_fp32(model)  # the strategy sets the precision
+
+    def _adopt(self, model: PreTrainedModel) -> None:
+        """Make `model` the one that scores, with coach's attention and fused parts."""
         self.model = model.eval()
         if self.per_token:
             families.make_causal(model)
@@ -63,11 +91,6 @@ class Scorer(nn.Module):
             model.set_attn_implementation(packing.IMPLEMENTATION)
         elif families.needs_eager_attention(model.config):
             model.set_attn_implementation("eager")
-        self.router_aux_loss_coef = families.router_coefficient(model, settings.router_aux_loss_coef)
-        lora.apply_tuning(model, settings)
-        stored.to_fp32(model)  # the strategy sets the precision
-        if checkpoint:
-            forwards.checkpoint_layers(model)
 
     @classmethod
     def from_pretrained(
@@ -145,24 +168,76 @@ class Scorer(nn.Module):
         usable = [i for i in range(min(self.vocab_size, 64)) if i != getattr(self.model.config, "pad_token_id", None)]
         return tuple(usable[-1 - i % len(usable)] for i in range(8))
 
-    @torch.enable_grad()
-    @stored.upcast_per_operation()
-    def _freeze_unused(self) -> None:
-        """Freeze what text never reaches, such as a vision tower. The engines wait for a gradient for all else."""
-        ids = self._probe_ids()
-        with saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):  # the graph would keep fp32 weights
-            pending, reached = [self([Group(ids[:2], (Continuation.of(ids[2:4]),))]).grad_fn], set()
-        while pending:
-            if (node := pending.pop()) is not None and node not in reached:
-                reached.add(node)
-                pending += (earlier for earlier, _ in node.next_functions)
-        used = {id(node.variable) for node in reached if hasattr(node, "variable")}
-        for name, parameter in self.named_parameters():
-            if id(parameter) not in used and "expert" not in name:  # other tokens reach other experts
+    def _finish(self, checkpoint: bool) -> None:
+        """The end of a role's constructor: run the self-checks, and freeze what text never reaches.
+
+        The engines wait for a gradient for all else.
+        """
+        # transformers 5.17 would send the host's tensors to the CUDA kernels of causal_conv1d and fla, if those are
+        # installed. It runs torch's own operations for an export.
+        with mock.patch.object(hub_kernels, "is_torchdynamo_exporting", lambda: True, create=True):
+            large = narrow.count_weights(self.model) > SMALL_MODEL
+            self._head_is_known, unused = (large and self._check_narrow_copy()) or self._check()
+        for name, parameter in self.model.named_parameters():
+            if name in unused:
                 parameter.requires_grad_(False)
+        self.checkpoints = checkpoint
+        """Whether the layers' activations are computed again in the backward pass."""
+        if checkpoint:
+            forwards.checkpoint_layers(self.model)
+
+    def _check_narrow_copy(self) -> Verdict | None:
+        """The verdict on a narrow copy that passes. If none does, only the model itself can tell."""
+        model, structure = self.model, narrow.structure(self.model)
+        if any(stored.data_of(weight).sum().isnan() for weight in model.parameters()):
+            return None
+        key = (
+            type(self),
+            structure,
+            repr(model.config.to_dict() | {"_name_or_path": ""}),
+            model.config._attn_implementation,
+        )
+        failure: Exception | None = None
+        for config in narrow.configs_of(model.config):
+            if key not in _verdicts:
+                try:
+                    with torch.random.fork_rng(devices=[]):
+                        torch.default_generator.manual_seed(0)
+                        _verdicts[key] = self._narrow_copy(config, structure)._check()
+                except Exception as error:  # a model's own code may raise anything at sizes that it was not made for
+                    failure = error
+        if key not in _verdicts:
+            log.warning(
+                "checking the whole %s, which is slow, since a narrow copy failed: %s", type(model).__name__, failure
+            )
+        return _verdicts.get(key)
+
+    def _narrow_copy(self, config: PreTrainedConfig, structure: Hashable) -> Self:
+        scorer = copy(self)
+        scorer._modules = dict(self._modules)
+        scorer._adopt(narrow.build(self.model, config))
+        narrow.tune_like(scorer.model, self.model)
+        if narrow.structure(scorer.model) != structure:
+            raise ValueError("the model has other modules or hooks than its config describes")
+        return scorer
+
+    @stored.upcast_per_operation()
+    def _check(self) -> Verdict:
+        self._head_is_known = self._check_head()
+        self._check_scoring_path()
+        ids = self._probe_ids()
+        unused = unreached(self.model, lambda: self._probe([Group(ids[:2], (Continuation.of(ids[2:4]),))]))
+        # Other tokens reach other experts.
+        return Verdict(self._head_is_known, frozenset(name for name in unused if "expert" not in name))
+
+    def _check_head(self) -> bool:
+        return False
+
+    def _probe(self, groups: Sequence[Group]) -> Tensor:
+        """An output that depends on all of the transformers model that the forward uses."""
+        return self.scored_states(groups)
 
     @torch.no_grad()
-    @stored.upcast_per_operation()
     def _check_scoring_path(self) -> None:
         """Refuse a model that gives other states through `scored_states` than on one sequence at a time."""
         ids = self._probe_ids()
@@ -176,6 +251,10 @@ class Scorer(nn.Module):
                 row = torch.tensor([group.prefix + continuation.ids], device=self.device)
                 states = self.states(input_ids=row, use_cache=False)[0]
                 expected.append(states[len(group.prefix) - 1 : -1] if self.per_token else states[-1:])
+        if not torch.cat(expected).isfinite().all():
+            raise CoachError(
+                f"this {self.model.config.model_type} model gives NaN or infinite states: check its weights"
+            )
         if not self._agree(self.scored_states(groups), torch.cat(expected)):
             raise CoachError(
                 f"this {self.model.config.model_type} model scores a sequence differently in a batch than alone, or "
@@ -188,6 +267,19 @@ class Scorer(nn.Module):
         if actual.shape != expected.shape:
             return False
         return bool((actual.float() - expected.float()).norm() <= rounding * expected.float().norm())
+
+
+@torch.enable_grad()
+def unreached(module: nn.Module, forward: Callable[[], Tensor]) -> set[str]:
+    """The names of the parameters of `module` that get no gradient from what `forward` returns."""
+    with saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):  # the graph would keep fp32 weights
+        pending, reached = [forward().grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in reached:
+            reached.add(node)
+            pending += (earlier for earlier, _ in node.next_functions)
+    used = {id(node.variable) for node in reached if hasattr(node, "variable")}
+    return {name for name, parameter in module.named_parameters() if id(parameter) not in used}
 
 
 def initial_weights(model: nn.Module) -> dict[str, Tensor]:

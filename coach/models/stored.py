@@ -3,7 +3,7 @@
 `Strategy.prepare` reads only its rank's part of them, so no rank ever holds the whole model in fp32.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import core_model_loading
+
+from coach.models.transfer import compute_device
 
 _keeping = ContextVar("keeping", default=False)
 _per_operation = ContextVar("per_operation", default=False)
@@ -49,6 +51,9 @@ class Stored(nn.Parameter):
                 "clone",
             ):  # it is cheaper to upcast the result
                 return func(*args, **kwargs).float()
+            if _per_operation.get() and name in ("linear", "addmm") and (device := compute_device()).type != "cpu":
+                args, kwargs = tree_map_only(Tensor, lambda operand: operand.to(device).float(), (args, kwargs))
+                return func(*args, **kwargs).cpu()
             args, kwargs = tree_map_only(cls, Tensor.float if _per_operation.get() else _upcast, (args, kwargs))
             return func(*args, **kwargs)
 
@@ -65,13 +70,23 @@ def keeping() -> Iterator[None]:
 
 @contextmanager
 def upcast_per_operation() -> Iterator[None]:
-    """In here each operation reads an fp32 copy of a `Stored` parameter, and leaves the parameter as it is."""
+    """In here each operation reads an fp32 copy of a `Stored` parameter, and leaves the parameter as it is.
+
+    If there is a GPU, it makes the copies for linear layers and multiplies by them.
+    """
     yield from _switched_on(_per_operation)
 
 
 @contextmanager
-def in_file_dtypes() -> Iterator[None]:
-    """Under `keeping`, transformers loads each tensor in its file's dtype. dtype="auto" would round all to one."""
+def in_file_dtypes(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Under `keeping`, transformers loads the files' `tensors` in their own dtypes, and builds all else in fp32.
+
+    No option of its does that: dtype="auto" would round all tensors and computed tables to one type. So a private
+    function is replaced, for the loads that have half-precision tensors to keep.
+    """
+    if not (_keeping.get() and any(tensor.dtype in _HALF_DTYPES for tensor in tensors)):
+        yield
+        return
     original = core_model_loading._materialize_copy
 
     def as_stored(tensor: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -80,7 +95,7 @@ def in_file_dtypes() -> Iterator[None]:
             loaded if dtype is None or (dtype == torch.float32 and loaded.dtype in _HALF_DTYPES) else loaded.to(dtype)
         )
 
-    with mock.patch.object(core_model_loading, "_materialize_copy", as_stored if _keeping.get() else original):
+    with mock.patch.object(core_model_loading, "_materialize_copy", as_stored):
         yield
 
 

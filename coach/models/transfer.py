@@ -5,10 +5,25 @@ forward. ColossalAI's Gemini does both. `plain_tensor` and `materialize` are all
 engine, and they do nothing to ordinary tensors.
 """
 
+import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+def compute_device() -> torch.device:
+    """This process's GPU if it has one, also before a strategy has selected it, and otherwise the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    return torch.device("cuda", index % torch.cuda.device_count())
+
+
+def copy_to(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A copy of `weight` that is converted on `device`. One call of `to` would convert it on the host."""
+    moved = weight.to(device)
+    return moved.to(dtype, copy=moved is weight)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from coach.config.strategy import OptimizerConfig
 from coach.errors import CoachError
 from coach.models import lora
+from coach.strategies.batches import batches, converted
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -81,23 +82,21 @@ class ShardAdam(torch.optim.Optimizer):
 
     @torch.no_grad()
     def update(self, shards: Mapping[Tensor, tuple[Tensor, Tensor]]) -> None:
-        """Step on the (master, gradient) of each key. Gradients join their masters and widen one at a time."""
+        """Step on the (master, gradient) of each key. Gradients join their masters and widen in batches."""
         self.steps += 1
         for group in self.param_groups:
-            for key in group["params"]:
-                if key not in shards or not shards[key][0].numel():
-                    continue
-                master, gradient = shards[key]
-                moments = self.moments(key, master)
+            masters = {key: shards[key][0] for key in group["params"] if key in shards and shards[key][0].numel()}
+            for keys in batches(masters):
+                first, moments = masters[keys[0]], [self.moments(key, masters[key]) for key in keys]
                 adam(
-                    [master],
-                    [gradient.to(master.device).float()],
-                    [moments["exp_avg"]],
-                    [moments["exp_avg_sq"]],
+                    [masters[key] for key in keys],
+                    converted([shards[key][1] for key in keys], first.device, torch.float32),
+                    [pair["exp_avg"] for pair in moments],
+                    [pair["exp_avg_sq"] for pair in moments],
                     max_exp_avg_sqs=[],
-                    state_steps=[master.new_full((), self.steps - 1)],
+                    state_steps=list(first.new_full((len(keys),), self.steps - 1)),
                     fused=True,
-                    grad_scale=None if self.divisor == 1 else master.new_full((), self.divisor),
+                    grad_scale=None if self.divisor == 1 else first.new_full((), self.divisor),
                     amsgrad=False,
                     maximize=False,
                     beta1=group["betas"][0],

@@ -2,16 +2,18 @@
 
 import logging
 import os
+import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from coach.config.model import ExportDtype
 from coach.config.strategy import SPLITTING, Offload, Precision, StrategyConfig, StrategyName, offloaded_parts
@@ -63,7 +65,8 @@ class Strategy:
                 "the ranks were given different seeds: give all the same one. Their samples will still differ"
             )
         self.precision = self.world.all_gather(self.precision)[0]  # hosts may differ in what `auto` finds
-        set_seed(derive_key(seed) % 2**32)
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):  # transformers' `set_seed` imports PEFT
+            set_seed(derive_key(seed) % 2**32)
         self.world.warn(*offload_warnings(self.name, offload, self.device.type))
 
     def _join(self, timeout: float) -> World:

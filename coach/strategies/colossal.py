@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from coach.models.sizes import Sizes
+from coach.models.transfer import copy_to
 from coach.strategies import colossal_compat as compat
 from coach.strategies.engine import HOST, Engine, Shard
 
@@ -123,12 +124,15 @@ class GeminiEngine(_ColossalEngine):
             chunk.optim_update()
 
     def working_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        yield from super().working_weights(set(names) - {self.gemini.param2name[p] for p in self.gemini.fp16_params})
+        yield from super().working_weights(set(names).difference(self._split_weights()))
         for chunk in self._chunks:
             if wanted := [p for p in chunk.get_tensors() if self.gemini.param2name[p] in names]:
                 with self._gathered_chunk(chunk):
                     weights = [(self.gemini.param2name[p], p.data.clone()) for p in wanted]
                 yield from weights
+
+    def _split_weights(self) -> Collection[str]:
+        return [self.gemini.param2name[parameter] for parameter in self.gemini.fp16_params]
 
     def _write_frozen(self, name: str, parameter: nn.Parameter, value: Tensor) -> None:
         if self._adam is not None:
@@ -160,7 +164,7 @@ class Zero2Engine(_ColossalEngine):
         self._place_frozen()
         self._parameters = {name: p for name, p in self.module.named_parameters() if name in weights}
         for parameter in self._parameters.values():
-            parameter.data = parameter.data.to(self.world.device, self.dtype, copy=True)
+            parameter.data = copy_to(parameter.data, self.world.device, self.dtype)
         self.zero = compat.load(self.world.device).LowLevelZeroOptimizer(
             self.adam,
             dp_process_group=self.world.data.group,
@@ -171,7 +175,7 @@ class Zero2Engine(_ColossalEngine):
         )
         self.zero.mixed_precision_mixin = None  # coach scales the loss
         for shard in self.shards():  # ZeRO made the masters from the rounded weights
-            shard.master.copy_(shard.of(weights[shard.name]))
+            shard.master.copy_(shard.of(weights[shard.name]).to(shard.master.device))
 
     def backward(self, loss: Tensor) -> None:
         self.zero.backward(loss)

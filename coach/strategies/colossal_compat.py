@@ -55,6 +55,7 @@ def load(device: torch.device) -> ModuleType:
     # Gemini has a debug message for each backward pass, and this reads the source of the whole stack to head it.
     DistributedLogger._DistributedLogger__get_call_info = staticmethod(lambda: ("colossalai", 0, ""))
     _copy_before_viewing()
+    _convert_on(device)
     if device.type == "cpu":
         _run_on_cpu()
     return colossalai.zero
@@ -184,6 +185,19 @@ def _run_on_cpu() -> None:
             chunk.cuda_shard, chunk.is_gathered = None, True
 
     Chunk._Chunk__gather = gather
+
+
+def _convert_on(device: torch.device) -> None:
+    """Move each weight to `device` just before Gemini takes it, since Gemini rounds and widens it where it lies."""
+    from colossalai.zero import GeminiDDP
+
+    preprocess = GeminiDDP._preprocess_param
+
+    def move_first(gemini: "GeminiDDP", parameter: torch.Tensor) -> None:
+        parameter.data = parameter.data.to(device)
+        preprocess(gemini, parameter)
+
+    GeminiDDP._preprocess_param = move_first
 
 
 def _copy_before_viewing() -> None:

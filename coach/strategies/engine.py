@@ -14,6 +14,7 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -106,8 +107,10 @@ class Engine:
         self.emulated = world.device.type == "cpu" and not is_native(dtype, world.device)
         """Whether the processor lacks `dtype`, so that matrix products are computed in fp32."""
         _freeze_all_but(module, [p for group in adam.param_groups for p in group["params"]] if adam else [])
+        self._in_files = {name for name, p in module.named_parameters() if isinstance(p, stored.Stored)}
+        """The parameters whose values on the host other models may share."""
         stored.unmark(module)
-        _broadcast_from_rank_0([*module.parameters(), *module.buffers()], world)
+        _take_rank_0s([*module.parameters(), *module.buffers()], world)
         self.fingerprint = fingerprint_of(initial_weights(module))
         saved = module.state_dict()
         for name, buffer in module.named_buffers():
@@ -170,8 +173,12 @@ class Engine:
     def gradient_norm(self) -> float:
         """The L2 norm of the whole gradient, the same on every rank."""
         gradients = [gradient for name, gradient in self.gradients().items() if name not in self._duplicates]
-        matrices = [matrix for gradient in gradients for matrix in _short_rows(gradient) if matrix.numel()]
-        norms = [torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32) for matrix in matrices]
+        gradients = [gradient for gradient in gradients if gradient.numel()]
+        if gradients and not gradients[0].is_cpu:
+            norms = [torch.stack(torch._foreach_norm(gradients, 2, torch.float32))]
+        else:
+            matrices = [matrix for gradient in gradients for matrix in _short_rows(gradient) if matrix.numel()]
+            norms = [torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32) for matrix in matrices]
         squares = (torch.cat(norms) if norms else torch.zeros(1)).to(self.world.device).double().square().sum()
         return math.sqrt(squares if self.replicated else self.world.all_reduce(squares))
 
@@ -199,7 +206,15 @@ class Engine:
         return ((name, p.data) for name, p in self.module.named_parameters() if name in names)
 
     def _write_frozen(self, name: str, parameter: nn.Parameter, value: Tensor) -> None:
-        parameter.data = value.clone()
+        if parameter.is_cpu and name in self._in_files:
+            self._in_files.remove(name)
+            parameter.data = value.clone()
+        else:  # a CUDA graph may hold its address
+            parameter.data.copy_(value)
+
+    def _split_weights(self) -> Collection[str]:
+        """The names of the working weights that are not whole on the device."""
+        return ()
 
     def compile(self) -> None:
         """Run what can be compiled of an actor, critic or reward model through `torch.compile` from now on."""
@@ -216,11 +231,16 @@ class Engine:
 
     @contextmanager
     def gathered(self) -> Iterator[Any]:
-        """A plain copy of the model with whole weights, which each rank may run as often as it likes."""
-        parameters = dict(self._plain_copy.named_parameters())
+        """A plain copy of the model with whole weights, which each rank may run as often as it likes.
+
+        It is the same module every time. Weights that are whole on the device keep their addresses, and all others
+        have fixed places in one new buffer.
+        """
+        parameters, dtype = dict(self._plain_copy.named_parameters()), torch.float32 if self.emulated else self.dtype
+        places = _in_one_buffer({name: self.shapes[name] for name in self._split_weights()}, dtype, self.world.device)
         try:
             for name, weight in self.working_weights(parameters):
-                parameters[name].data = weight.to(self.world.device, torch.float32 if self.emulated else None)
+                parameters[name].data = places.pop(name).copy_(weight) if name in places else weight.to(dtype)
             yield self._plain_copy.eval()
         finally:
             for parameter in parameters.values():
@@ -285,16 +305,17 @@ class Engine:
         """Set the masters from whole tensors."""
         for shard in self.shards():
             if shard.name in weights:
-                shard.master.copy_(shard.of(weights[shard.name]))
+                shard.master.copy_(shard.of(weights[shard.name]).to(shard.master.device))
         self.publish()
 
     def _round_frozen(self, name: str, weight: Tensor) -> Tensor:
         """A frozen weight in the working type. If that loses bits, the original is kept for the export."""
-        rounded = weight.to(self.dtype)
+        moved = weight.to(self._frozen_device)
+        rounded = moved.to(self.dtype)
         self._unrounded.pop(name, None)
-        if self._adam is not None and rounded is not weight and not torch.equal(rounded.to(weight.dtype), weight):
+        if self._adam is not None and rounded is not moved and not torch.equal(rounded.to(moved.dtype), moved):
             self._unrounded[name] = weight.cpu()
-        return rounded.to(self._frozen_device)
+        return rounded
 
 
 def _short_rows(flat: Tensor, width: int = 2**13) -> tuple[Tensor, Tensor]:
@@ -311,14 +332,33 @@ def _freeze_all_but(module: nn.Module, trained: list[Tensor]) -> None:
         parameter.requires_grad_(id(parameter) in wanted)
 
 
-def _broadcast_from_rank_0(tensors: list[Tensor], world: World) -> None:
-    """A rank that has rank 0's values already keeps its own, which may be pages of a file that all ranks share."""
-    for tensor, dtype in zip(tensors, world.all_gather([tensor.dtype for tensor in tensors])[0], strict=True):
+def _in_one_buffer(shapes: Mapping[str, torch.Size], dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """Empty tensors that share a storage. Each is aligned as one of its own would be, which fast kernels need."""
+    sizes = [shape.numel() + -shape.numel() % 256 for shape in shapes.values()]
+    parts = torch.empty(sum(sizes), dtype=dtype, device=device).split(sizes) if sizes else ()
+    return {name: part[: shape.numel()].view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
+
+def _take_rank_0s(tensors: list[Tensor], world: World) -> None:
+    """Give every rank rank 0's values. Only those whose hashes differ are sent.
+
+    A rank that has them already keeps its own, which may be pages of a file that all ranks share.
+    """
+    for tensor in tensors:
         tensor.data = tensor.data.contiguous()
-        received = torch.empty_like(tensor.data, dtype=dtype) if world.rank else tensor.data
-        world.broadcast(received)
-        if world.rank and not (dtype == tensor.dtype and torch.equal(received, tensor.data)):
-            tensor.data = received
+    if world.size == 1:
+        return
+    by_rank = world.each(lambda: [(tensor.dtype, _hash(tensor.data)) for tensor in tensors])
+    for tensor, *hashes in zip(tensors, *by_rank, strict=True):
+        if len(set(hashes)) > 1:
+            received = torch.empty_like(tensor.data, dtype=hashes[0][0]) if world.rank else tensor.data
+            world.broadcast(received)
+            if hashes[world.rank] != hashes[0]:
+                tensor.data = received
+
+
+def _hash(tensor: Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
 def fingerprint_of(weights: Mapping[str, Tensor], earlier: str = "") -> str:

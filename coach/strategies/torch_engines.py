@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from coach.models.families import layers_of
 from coach.models.sizes import Sizes
+from coach.models.transfer import copy_to
+from coach.strategies.batches import batches, converted
 from coach.strategies.engine import Engine, Shard
 
 
@@ -31,8 +33,12 @@ class LocalEngine(Engine):
         self._parameters = {name: p for name, p in self.module.named_parameters() if name in weights}
         self._shards = []
         for name, parameter in self._parameters.items():
-            master = weights.pop(name).to(self.master_device, torch.float32, copy=True)
-            parameter.data = master.to(self.world.device, self.dtype, copy=self.offload)
+            weight = weights.pop(name)
+            master = copy_to(weight, self.master_device, torch.float32)
+            if self.offload:
+                parameter.data = copy_to(weight, self.world.device, self.dtype)
+            else:
+                parameter.data = master.to(self.dtype)
             self._shards.append(Shard(name, 0, master.view(-1), parameter))
         self._accumulating = False
         self._gradient_sums: dict[str, Tensor] = {}
@@ -47,20 +53,31 @@ class LocalEngine(Engine):
 
     def backward(self, loss: Tensor) -> None:
         # Half-precision gradients are summed in fp32 and rounded once, however many micro-batches there are.
-        while self._gradient_sums and not self._accumulating:
-            name, total = self._gradient_sums.popitem()
-            self._parameters[name].grad = total.to(self.world.device, self.dtype)
+        sums = self._gradient_sums
+        for names in () if self._accumulating else list(batches(sums)):
+            rounded = converted([sums.pop(name) for name in names], self.master_device, self.dtype)
+            for name, gradient in zip(names, rounded, strict=True):
+                self._parameters[name].grad = gradient.to(self.world.device)
         loss.backward()
         if not self._accumulating:
             self._average()
         elif self.dtype != torch.float32:
-            for name, parameter in self._parameters.items():
-                if parameter.grad is not None:
-                    gradient = parameter.grad.to(self.master_device)
-                    self._gradient_sums[name] = (
-                        self._gradient_sums[name].add_(gradient) if name in self._gradient_sums else gradient.float()
-                    )
-                    parameter.grad = None
+            for names in batches({name: p for name, p in self._parameters.items() if p.grad is not None}):
+                self._accumulate(names)
+
+    def _accumulate(self, names: list[str]) -> None:
+        """Move the gradients of `names` into their sums."""
+        sums, gradients = self._gradient_sums, list[Tensor]()
+        for parameter in (self._parameters[name] for name in names):
+            assert parameter.grad is not None
+            gradients.append(parameter.grad.to(self.master_device))
+            parameter.grad = None
+        if len(names) > 1 or names[0] not in sums:  # one kernel adds several tensors only if their types are equal
+            gradients = converted(gradients, self.master_device, torch.float32)
+        by_name = dict(zip(names, gradients, strict=True))
+        if added := [name for name in names if name in sums]:
+            torch._foreach_add_([sums[name] for name in added], [by_name.pop(name) for name in added])
+        sums.update(by_name)
 
     def _average(self) -> None:
         if self.world.data.size == 1:
@@ -80,9 +97,8 @@ class LocalEngine(Engine):
         self._gradient_sums.clear()
 
     def publish(self) -> None:
-        if self.dtype != torch.float32 or self.offload:
-            for shard in self._shards:
-                shard.key.data.view(-1).copy_(shard.master)
+        if self._shards and (self.dtype != torch.float32 or self.offload):
+            torch._foreach_copy_([s.key.data.view(-1) for s in self._shards], [s.master for s in self._shards])
 
 
 class DDPEngine(LocalEngine):
@@ -121,6 +137,10 @@ class OffloadedEngine(LocalEngine):
 
     def _wrap(self, weights: dict[str, Tensor]) -> None:
         super()._wrap(weights)
+        if self.world.device.type == "cuda":  # every forward copies the weights
+            self._in_files.clear()
+            for parameter in self.module.parameters():
+                parameter.data = parameter.data.pin_memory()
         self._host_data: dict[Tensor, Tensor] = {}
         layers = {layer: _tensors(layer) for layer in layers_of(self.module)}
         for unit, tensors in (layers | {self.module: _tensors(self.module).difference(*layers.values())}).items():
@@ -135,6 +155,9 @@ class OffloadedEngine(LocalEngine):
                 yield model
         finally:
             self._to_host(buffers)
+
+    def _split_weights(self) -> Collection[str]:
+        return self.shapes.keys() if self.world.device != self.master_device else ()
 
     def _to_device(self, tensors: Collection[Tensor]) -> None:
         for tensor in tensors:
@@ -164,11 +187,13 @@ class FSDPEngine(Engine):
         names = {parameter: name for name, parameter in self.module.named_parameters()}
         mesh = self.world.data.mesh
         policy = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        offload = CPUOffloadPolicy(pin_memory=False) if self.offload else OffloadPolicy()
+        offload = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda") if self.offload else OffloadPolicy()
         for unit in (*reversed(layers_of(self.module)), self.module):
             whole = [parameter for parameter in unit.parameters() if parameter in names]
             for p in whole:
-                p.data = p.data.float() if p.requires_grad else self._round_frozen(names[p], p.data)
+                p.data = (
+                    p.data.to(self.world.device).float() if p.requires_grad else self._round_frozen(names[p], p.data)
+                )
             # The root too: left gathered by a forward without gradients, it would miss the next update.
             fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=True)
             for parameter in set(whole).difference(self.module.parameters()):
@@ -195,9 +220,13 @@ class FSDPEngine(Engine):
     def working_weights(self, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._parameters.items():
             if name in names:
-                rounded = parameter.detach().to(self.world.device, self.dtype)
+                rounded = parameter.detach().to(self.world.device).to(self.dtype)
                 assert isinstance(rounded, DTensor)
                 yield name, rounded.full_tensor()
+
+    def _split_weights(self) -> Collection[str]:
+        # A single rank's frozen weights are whole and in the working type, so gathering them copies nothing.
+        return self.shapes.keys() if self.world.data.size > 1 or self.offload else self.trained
 
     def _write_frozen(self, name: str, parameter: nn.Parameter, value: Tensor) -> None:
         shard = self._shard(name)

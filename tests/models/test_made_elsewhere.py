@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -176,9 +177,10 @@ def test_weights_that_would_be_misread_are_refused(tmp_path, bases, method, tens
 
 
 def test_fp8_is_unpacked_also_where_transformers_would_keep_it(tmp_path, monkeypatch):
-    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+    from transformers.quantizers import quantizer_finegrained_fp8
 
-    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # as on an H100
+    h100 = SimpleNamespace(is_available=lambda: True, get_device_capability=lambda: (9, 0))
+    monkeypatch.setattr(quantizer_finegrained_fp8, "torch", SimpleNamespace(**vars(torch) | {"cuda": h100}))
     folder, plain, packed = tiny_folder(tmp_path / "fp8", "llama"), tiny_model("llama"), {}
     for name, weight in plain.state_dict().items():
         if name.endswith("proj.weight"):

@@ -1,12 +1,14 @@
 """Weights that stay in their files, and weights that are drawn from the seed."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 
 import pytest
 import torch
+from transformers import core_model_loading
 
 from coach import CoachError
-from coach.models import Actor, Critic, RewardModel, stored
+from coach.models import Actor, Critic, RewardModel, loading, origin, stored
 from coach.strategies import NaiveStrategy
 from tests import toy
 from tests.models.reference import some_groups, wake_adapters
@@ -35,6 +37,23 @@ def test_building_a_model_widens_nothing_and_using_it_gives_fp32_results(tmp_pat
         assert [p.requires_grad for p in lazy.parameters()] == [p.requires_grad for p in eager.parameters()]
         torch.testing.assert_close(deepcopy(lazy)(some_groups()), eager(some_groups()))
         assert toy.same_bits(*(strategy.prepare(model).state_dict() for model in (lazy, eager)))
+
+
+@pytest.mark.parametrize(("half", "lazy"), [(True, True), (True, False), (False, True)])
+def test_transformers_is_patched_only_to_keep_half_precision(tmp_path, monkeypatch, half, lazy):
+    tiny_model("llama").to(torch.bfloat16 if half else torch.float32).save_pretrained(tmp_path)
+    if not (half and lazy):  # a release without that function would then do
+        monkeypatch.setattr(stored, "core_model_loading", None)
+    original = core_model_loading._materialize_copy
+    with stored.keeping() if lazy else nullcontext():
+        weight = loading.load_language_model(tmp_path).lm_head.weight
+    assert stored.data_of(weight).dtype == (torch.bfloat16 if half and lazy else torch.float32)
+    assert core_model_loading._materialize_copy is original
+
+
+def test_a_fingerprint_is_the_same_in_bf16_as_in_fp32():
+    weights = [torch.randn(2**20 + 2**11).bfloat16(), torch.full((2**12,), -0.0).bfloat16(), torch.ones(7).bfloat16()]
+    assert origin._fingerprint(weights) == origin._fingerprint(weight.float() for weight in weights)
 
 
 def test_a_change_before_prepare_is_exact_and_reaches_no_copy(tmp_path):
