@@ -18,11 +18,12 @@ from coach.models.lora_layers import add_token_rows, patch_experts, token_rows_o
 _HEADS = 3
 """No published model is three heads wide, so a scale that depends on the width does not become 1 by chance."""
 
-_HEAD_SIZE, _FEED_FORWARD, _VOCABULARY = 16, 16, 512
+_HEAD_SIZE, _FEED_FORWARD, _VOCABULARY, _EXPERTS = 16, 16, 512, 32
 
 _WIDTH_FIELDS = re.compile(r"(?!.*position).*(hidden|embd|embed|d_model|width|channels)|dim$")
 _FEED_FORWARD_FIELDS = re.compile(r".*(intermediate_size|ffn_(dim|hidden_size)|n_inner|d_ff|dff)")
 _HEAD_FIELDS = re.compile(r"(.*_)?(n|num)_(.*heads?(_kv)?|groups|query_groups)$|multi_query_group_num")
+_EXPERT_FIELDS = re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts$")
 _TOKEN_FIELDS = re.compile(r".*_(token_id|token_index)$")
 
 
@@ -31,10 +32,10 @@ def count_weights(model: nn.Module) -> int:
     return sum(weight.shape.numel() for weight in (*model.parameters(), *quantize.packed(model).values()))
 
 
-def configs_of(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
-    """Narrow forms of `config`, the cheapest first. Some families tie other sizes to that of an attention head."""
+def configs_of(model: PreTrainedModel) -> Iterator[PreTrainedConfig]:
+    """Narrow forms of its config, the cheapest first. Some families tie other sizes to that of an attention head."""
     for keep_head_size in (False, True):
-        _narrow(narrowed := deepcopy(config), keep_head_size)
+        _narrow(narrowed := deepcopy(model.config), keep_head_size, fused_experts=bool(families.expert_weights(model)))
         yield narrowed
 
 
@@ -78,7 +79,7 @@ def structure(model: nn.Module) -> Hashable:
     ), tuple(name for name, _ in model.named_parameters())  # tied weights are named once
 
 
-def _narrow(config: PreTrainedConfig, keep_head_size: bool) -> None:
+def _narrow(config: PreTrainedConfig, keep_head_size: bool, fused_experts: bool) -> None:
     """Shrink the widths in place. Counts of heads keep their ratios to each other, as far as they can."""
     fields: dict[str, Any] = vars(config)
     width = getattr(config, "hidden_size", None) or 0
@@ -95,6 +96,8 @@ def _narrow(config: PreTrainedConfig, keep_head_size: bool) -> None:
             return min(value, _FEED_FORWARD)
         if _HEAD_FIELDS.match(name):
             return max(1, value * _HEADS // heads)
+        if fused_experts and _EXPERT_FIELDS.match(name):  # otherwise each is a module
+            return min(value, _EXPERTS)
         if "vocab_size" in name:
             return min(value, _VOCABULARY)
         if _TOKEN_FIELDS.match(name) and value >= _VOCABULARY:
@@ -103,6 +106,6 @@ def _narrow(config: PreTrainedConfig, keep_head_size: bool) -> None:
 
     for name, value in fields.items():
         if isinstance(value, PreTrainedConfig):
-            _narrow(value, keep_head_size)
+            _narrow(value, keep_head_size, fused_experts)
         else:
             fields[name] = narrowed(name, value)

@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 from coach.data import Encoder
 from coach.data.groups import Group
 from coach.errors import CoachError
-from coach.models import families, lora, origin
+from coach.models import attention, families, lora, origin
 from coach.models.head import (
     Entropy,
     ReduceLogits,
@@ -119,7 +119,9 @@ class Actor(Scorer):
     def run(self, **inputs: Any) -> ModelOutput:
         if self._head_is_known:
             return super().run(**inputs)
-        output = self.model(**inputs)  # a mixture's output has its auxiliary loss before the logits
+        with attention.without_cudnn():
+            output = self.model(**inputs)
+        # A mixture's output has its auxiliary loss before the logits.
         return type(output)(**{name: value for name, value in output.items() if not name.endswith("loss")})
 
     def logits(self, states: Tensor) -> Tensor:

@@ -18,7 +18,19 @@ from transformers.utils import ModelOutput
 from coach.config.model import TuningConfig, loading_from
 from coach.data.groups import Continuation, Group
 from coach.errors import CoachError
-from coach.models import families, forwards, fusions, loading, lora, narrow, origin, packing, quantize, stored
+from coach.models import (
+    attention,
+    families,
+    forwards,
+    fusions,
+    loading,
+    lora,
+    narrow,
+    origin,
+    packing,
+    quantize,
+    stored,
+)
 from coach.models.transfer import plain_tensor, to_device
 
 log = logging.getLogger(__name__)
@@ -141,7 +153,8 @@ class Scorer(nn.Module):
 
     def run(self, **inputs: Any) -> ModelOutput:
         """transformers' output for `inputs`: the states come first, and it has the cache if one was asked for."""
-        return self.model.base_model(**inputs)
+        with attention.without_cudnn():
+            return self.model.base_model(**inputs)
 
     def states(self, **inputs: Any) -> Tensor:
         """One pass through the body: [rows, tokens, width]."""
@@ -198,7 +211,7 @@ class Scorer(nn.Module):
             model.config._attn_implementation,
         )
         failure: Exception | None = None
-        for config in narrow.configs_of(model.config):
+        for config in narrow.configs_of(model):
             if key not in _verdicts:
                 try:
                     with torch.random.fork_rng(devices=[]):
