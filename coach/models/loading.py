@@ -22,6 +22,7 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 
 from coach.config.model import loading_from, source_of
+from coach.downloads import downloading
 from coach.errors import CoachError
 from coach.keys import derive_key
 from coach.models import adapter, families, origin, quantize, score_heads, stored, tokenizer_files
@@ -217,7 +218,7 @@ def read_generation_config(model: PreTrainedModel, name: str | Path) -> None:
 
 def _load(auto: Any, name: str | Path, **options: Any) -> Any:
     (place, revision), trusted = origin.locate(name), source_of(name).trust_remote_code
-    with _explaining_errors(name):
+    with _explaining_errors(name), downloading(place, revision, auto.__name__):
         return auto.from_pretrained(place, revision=revision or "main", trust_remote_code=trusted, **options)
 
 

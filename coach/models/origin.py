@@ -21,6 +21,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 from transformers.utils.hub import cached_file, cached_files
 
 from coach.config.model import source_of
+from coach.downloads import downloading
 from coach.errors import CoachError
 from coach.models import families, stored
 
@@ -67,10 +68,11 @@ def find_file(name: str | Path, file: str) -> Path | None:
     place, revision = locate(name)
     if Path(place).is_dir():
         return Path(place, file) if Path(place, file).is_file() else None
-    try:
-        return Path(cached_file(place, file, revision=revision))
-    except (OSError, ValueError):
-        return None
+    with downloading(place, revision, file) as fetched:
+        try:
+            return Path(cached_file(place, file, revision=revision, local_files_only=fetched))
+        except (OSError, ValueError):
+            return None
 
 
 def read_files(name: str | Path, files: tuple[str, ...]) -> dict[str, bytes]:
@@ -114,7 +116,8 @@ def read_tensors(name: str | Path) -> dict[str, Tensor]:
             parts = sorted(set(read_json(index).get("weight_map", {}).values()))
             place, revision = locate(name)
             try:
-                paths = cached_files(place, parts, revision=revision)  # several at a time
+                with downloading(place, revision, *parts) as fetched:
+                    paths = cached_files(place, parts, revision=revision, local_files_only=fetched)  # several at a time
             except OSError as error:
                 raise CoachError(f"{name} lacks some of its weights: {str(error).splitlines()[0]}") from error
             return {key: tensor for path in paths for key, tensor in read_tensor_file(Path(path)).items()}
