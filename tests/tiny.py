@@ -22,6 +22,7 @@ _HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION = {
     "gemma3": {"vision_config": _TOWER | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4},
+    "mistral3": {"vision_config": _TOWER | {"image_size": 28, "patch_size": 14, "head_dim": 8}},
     "qwen3_5": {"vision_config": _TOWER | {"patch_size": 2, "out_hidden_size": 32, "num_position_embeddings": 4}},
 }
 _OWN = {
@@ -38,6 +39,10 @@ _OWN = {
     "qwen3_next": _LLAMA | _EXPERTS | _HYBRID | {"shared_expert_intermediate_size": 16},
     "gpt_oss": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "falcon": {},
+    "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
+    "qwen2_moe": _LLAMA | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "olmoe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": _LLAMA | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "mamba": {"state_size": 4},
     "qwen3_5_text": _LLAMA | _HYBRID,
 }
@@ -46,8 +51,9 @@ _OWN = {
 def tiny_config(family, **changes):
     """Two layers, with the family's default dropout left on and weights large enough for positions to matter."""
     if family in _VISION:
-        text = tiny_config(f"{family}_text", **changes).to_dict()
-        return AutoConfig.for_model(family, text_config=text, initializer_range=0.1, **deepcopy(_VISION[family]))
+        text = tiny_config("mistral" if family == "mistral3" else f"{family}_text", **changes).to_dict()
+        outer = deepcopy(_VISION[family]) | {name: changes[name] for name in changes.keys() & {"tie_word_embeddings"}}
+        return AutoConfig.for_model(family, text_config=text, initializer_range=0.1, **outer)
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
     tokens = {"vocab_size": VOCAB, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
     return AutoConfig.for_model(

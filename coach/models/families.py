@@ -29,14 +29,21 @@ from transformers.pytorch_utils import Conv1D
 from coach.config.model import source_of
 from coach.errors import CoachError
 
-# These keep their positions in `position_ids` and do nothing in attention but a causal softmax.
-_PACKABLE = {"gpt2", "opt", "roberta", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"}
 # These apply the config's `sliding_window` in every layer, and these in the layers that `layer_types` names.
 _ALL_SLIDING = {"mistral", "ministral3", "mixtral", "phi3", "qwen3_moe", "starcoder2"}
 _SOME_SLIDING = {
     *("cohere2", "exaone4", "gemma2", "gemma3_text", "gpt_oss", "ministral", "olmo3"),
     *("qwen2", "qwen2_moe", "qwen3", "smollm3"),
 }
+# These keep their positions in `position_ids`, and do nothing in attention beyond `AttentionOptions`.
+_PACKABLE = {
+    *("cohere", "gemma", "glm", "glm4", "glm4_moe", "gpt2", "gpt_neox", "granite", "granitemoe", "llama", "olmo"),
+    *("olmo2", "olmoe", "opt", "phi", "roberta", "seed_oss"),
+    *_ALL_SLIDING,
+    *_SOME_SLIDING,
+}
+# These only put images before a text model.
+_WRAPPERS = {"gemma3", "mistral3"}
 # These have their layers under this name, and each ends by adding the output of its `mlp` to the states.
 _DENSE_LAYERS = {"gpt2": "h", "llama": "layers", "mistral": "layers", "qwen2": "layers", "qwen3": "layers"}
 # These count positions from just after the pad index.
@@ -69,8 +76,10 @@ def is_remote_code(kind: type) -> bool:
 
 def packs(config: PreTrainedConfig) -> bool:
     """Whether groups can be laid end to end. Whatever is not known to be safe is padded instead."""
-    known = config.model_type in _PACKABLE and not is_remote_code(type(config)) and is_causal(config)
-    return known and not getattr(config, "sliding_window", None) and not rope_depends_on_length(config)
+    text = config.get_text_config() if config.model_type in _WRAPPERS else config
+    known = text.model_type in _PACKABLE and not is_remote_code(type(config)) and is_causal(text)
+    both_ways = getattr(text, "use_bidirectional_attention", False) or getattr(text, "is_causal", None) is False
+    return known and not both_ways and not rope_depends_on_length(config)
 
 
 def is_causal(config: PreTrainedConfig) -> bool:

@@ -32,7 +32,7 @@ def test_log_probabilities_and_gradients_equal_plain_transformers(family):
     theirs = {name: gradient for name, gradient in gradients(plain).items() if gradient is not None}
     assert distance(gradients(actor.model), theirs) < 1e-5
     torch.testing.assert_close(gradients(actor.model), theirs, atol=1e-5, rtol=0)
-    assert actor.packs == (family in ("qwen3", "qwen3_moe"))
+    assert actor.packs == (family not in ("qwen3_next", "qwen3_5"))
 
 
 @pytest.mark.parametrize("family", RECENT)

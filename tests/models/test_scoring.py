@@ -39,7 +39,7 @@ def test_log_probabilities_and_gradients_equal_plain_transformers(family, checkp
         plain.set_attn_implementation("eager")
     actor = Actor(deepcopy(plain), checkpoint=checkpoint).train()
     assert actor._head_is_known == (family != "minicpm3_head")
-    assert actor.packs == (family in ("gpt2", "opt", "roberta", "llama", "qwen2", "qwen3"))
+    assert actor.packs == (family not in ("bloom", "minicpm3_head"))
     assert_same(actor(groups, temperature=0.7), actor.model, plain_log_probs(plain, groups, 0.7), plain)
 
 
