@@ -6,7 +6,6 @@ from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from coach.config.rollouts import SamplingConfig
@@ -14,11 +13,9 @@ from coach.data import Tokens
 from coach.data.groups import shared_length
 from coach.errors import CoachError
 from coach.models import Actor, fusions
-from coach.models.transfer import to_device
-from coach.sampling.draw import choose
 from coach.sampling.padded import PaddedDecoder
 from coach.sampling.paged import PagedDecoder, page_tokens
-from coach.sampling.rows import BURST, Decoder, Drawn, Row, read_draws
+from coach.sampling.rows import BURST, Decoder, Drawn, Row
 from coach.sampling.sampler import Request, Response, Sampler
 from coach.sampling.step import DecodingStep
 from coach.strategies.prepared import PreparedModel
@@ -27,41 +24,6 @@ from coach.strategies.prepared import PreparedModel
 def tokens_at_once(device: torch.device) -> int:
     """Reading a token costs a CPU nothing, so there no row runs past its end."""
     return 1 if device.type == "cpu" else BURST
-
-
-class _Padded(PaddedDecoder):
-    def __init__(self, actor: Actor, budget: int, config: SamplingConfig) -> None:
-        super().__init__(actor, budget)
-        self._config, self._seen = config, dict[Row, Tensor]()
-
-    def pause(self, row: Row) -> None:
-        super().pause(row)
-        self._seen.pop(row, None)
-
-    def decode(self, steps: int) -> list[tuple[Row, Drawn]]:
-        rows, states = self.advance()
-        steps = min([steps, *(row.limit - len(row.ids) for row in rows)])
-        draws: list[Tensor] = []
-        while states is not None:
-            tokens, log_probs = self._draw(rows, states, len(draws))
-            draws.append(torch.stack([tokens.double(), log_probs.double()]))  # so that one read gives both
-            states = self.run_ahead(rows, tokens.clamp(min=0)) if len(draws) < steps else None
-        return list(zip(rows, read_draws(torch.stack(draws)), strict=True)) if draws else []
-
-    def _draw(self, rows: list[Row], states: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
-        """Each row's next token and its log-probability, after `ahead` tokens that the row has not been given yet."""
-        logits = self._actor.logits(states)
-        keys, positions = to_device([(row.request.key, row.position + ahead) for row in rows], logits.device).T
-        if self._config.repetition_penalty == 1:
-            return choose(logits, keys, positions, None, self._config)
-        for row in rows:
-            if row not in self._seen:
-                unseen = torch.zeros_like(logits[0], dtype=torch.bool)
-                self._seen[row] = unseen.index_fill_(0, to_device(row.ids, logits.device), True)
-        seen = torch.stack([self._seen[row] for row in rows])
-        tokens, log_probs = choose(logits, keys, positions, seen, self._config)
-        self._seen.update(zip(rows, seen.scatter_(1, tokens.clamp(min=0)[:, None], True), strict=True))
-        return tokens, log_probs
 
 
 class ActorSampler(Sampler):
@@ -97,7 +59,7 @@ class ActorSampler(Sampler):
     @torch.no_grad()
     def _make_decoder(self, actor: Actor, budget: int) -> Decoder:
         if not actor.packs:
-            return _Padded(actor, budget, self.config)
+            return PaddedDecoder(actor, budget, self.config)
         if not (self.step and self.step.serves(actor, page_tokens(budget))):
             self.step = DecodingStep(actor, page_tokens(budget))
         self.step.begin()

@@ -9,10 +9,12 @@ from torch import Tensor
 from transformers import Cache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 
+from coach.config.rollouts import SamplingConfig
 from coach.models import Actor, families
 from coach.models.packing import pad, token_inputs
 from coach.models.transfer import to_device
-from coach.sampling.rows import Row
+from coach.sampling.draw import choose
+from coach.sampling.rows import Drawn, Row, read_draws
 
 
 class PaddedDecoder:
@@ -21,8 +23,8 @@ class PaddedDecoder:
     No row can join such a cache, so each turn of an episode reads its context again.
     """
 
-    def __init__(self, actor: Actor, budget: int) -> None:
-        self._actor, self._budget = actor, budget
+    def __init__(self, actor: Actor, budget: int, config: SamplingConfig) -> None:
+        self._actor, self._budget, self._config = actor, budget, config
         self._cache_argument = families.cache_argument(actor.model)
         self._switches = families.longrope_switches(actor.model.config)
         self._cache: Cache | None = None
@@ -41,15 +43,34 @@ class PaddedDecoder:
     def drop(self, row: Row) -> None:
         pass
 
-    def advance(self) -> tuple[list[Row], Tensor | None]:
-        if not self._indices:
-            return self._prefill(self._next_batch()) if self._queue else ([], None)
-        rows = list(self._indices)
-        if len(rows) < len(self._ids):
-            self._keep(rows, list(self._indices.values()))
-        return rows, self.run_ahead(rows, to_device([row.ids[-1] for row in rows], self._ids.device))
+    def decode(self, steps: int) -> list[tuple[Row, Drawn]]:
+        if rows := list(self._indices):
+            if len(rows) < len(self._ids):
+                self._keep(rows, list(self._indices.values()))
+            states = self._step(to_device([row.ids[-1] for row in rows], self._ids.device))
+        elif rows := self._next_batch():
+            states = self._prefill(rows)
+        else:
+            return []
+        keys, positions = to_device([(row.request.key, row.position) for row in rows], states.device).T
+        steps, draws = min(steps, *(row.limit - len(row.ids) for row in rows)), []
+        for step in range(steps):
+            logits = self._actor.logits(states)
+            tokens, log_probs = choose(logits, keys, positions + step, self._seen(logits), self._config)
+            draws.append(torch.stack([tokens.double(), log_probs.double()]))
+            if step + 1 < steps:
+                states = self._step(tokens.clamp(min=0))
+        return list(zip(rows, read_draws(torch.stack(draws)), strict=True))
 
-    def run_ahead(self, rows: list[Row], tokens: Tensor) -> Tensor:
+    def _seen(self, logits: Tensor) -> Tensor | None:
+        """Which tokens each row has, if the repetition penalty needs that: [rows, vocabulary]."""
+        if self._config.repetition_penalty == 1:
+            return None
+        ids = torch.where(self._mask.bool(), self._ids, self._ids[:, -1:])  # padding is no token of the row
+        return torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids, True)
+
+    def _step(self, tokens: Tensor) -> Tensor:
+        """The state of each row after one more token, which the host need not have seen."""
         if any(length in self._switches for length in self._lengths):
             self._cache = None  # that row's keys were rotated by the short frequencies
         self._lengths = [length + 1 for length in self._lengths]
@@ -71,7 +92,7 @@ class PaddedDecoder:
         batch, self._queue = self._queue[:size], self._queue[size:]
         return batch
 
-    def _prefill(self, rows: list[Row]) -> tuple[list[Row], Tensor]:
+    def _prefill(self, rows: list[Row]) -> Tensor:
         """Read each distinct context once."""
         distinct: dict[tuple[int, ...], int] = {}
         indices = [distinct.setdefault(tuple(row.ids), len(distinct)) for row in rows]
@@ -80,7 +101,7 @@ class PaddedDecoder:
         self._lengths = [len(ids) for ids in distinct]
         states = self._run()
         self._keep(rows, indices)
-        return rows, states[to_device(indices, states.device)]
+        return states[to_device(indices, states.device)]
 
     def _keep(self, rows: list[Row], indices: list[int]) -> None:
         self._indices = {row: index for index, row in enumerate(rows)}

@@ -172,7 +172,7 @@ def test_an_attention_keyword_that_coach_does_not_know_is_refused(keyword):
         actor(some_groups())
 
 
-@pytest.mark.parametrize("family", ["llama"])
+@pytest.mark.parametrize("family", ["llama", "falcon"])
 def test_cudnn_is_off_in_a_forward_and_its_recomputation_and_on_again_after(family, monkeypatch):
     actor, enabled = Actor(tiny_model(family), checkpoint=True), []
     sdpa = torch.nn.functional.scaled_dot_product_attention

@@ -34,20 +34,20 @@ def test_a_burst_gives_the_same_tokens_and_waits_for_nothing(family, prompts, mo
     model = tiny_model("llama", rope_parameters=LONGROPE) if family == "longrope" else tiny_model(family)
     actor, wanted, theirs = Actor(model), requests(prompts), dict(ALL_MASK_ATTENTION_FUNCTIONS)
     expected = sample(actor, wanted, stop_token_ids=STOPS[:20])
-    run_ahead, advance, waits, steps = PaddedDecoder.run_ahead, PaddedDecoder.advance, Waits(), []
+    step, decode, waits, bursts = PaddedDecoder._step, PaddedDecoder.decode, Waits(), []
 
     def watched(*args):
         with waits:
-            return run_ahead(*args)
+            return step(*args)
 
     monkeypatch.setattr(actor_sampler, "tokens_at_once", lambda _: 5)
-    monkeypatch.setattr(PaddedDecoder, "run_ahead", watched)
-    monkeypatch.setattr(PaddedDecoder, "advance", lambda decoder: steps.append(1) or advance(decoder))
+    monkeypatch.setattr(PaddedDecoder, "_step", watched)
+    monkeypatch.setattr(PaddedDecoder, "decode", lambda *args: bursts.append(1) or decode(*args))
     found = sample(actor, wanted, stop_token_ids=STOPS[:20])
     assert found == expected
     for own, other in zip(found, expected, strict=True):
         torch.testing.assert_close(own.log_probs, other.log_probs)
     batches = len({len(prompt) for prompt in prompts}) if family == "mamba" else 1  # it takes no padding
-    assert len(steps) <= 3 * batches
+    assert len(bursts) <= 3 * batches
     assert not waits.calls or family == "longrope", "only rotary frequencies that follow the length are read"
     assert dict(ALL_MASK_ATTENTION_FUNCTIONS) == theirs
