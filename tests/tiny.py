@@ -52,8 +52,7 @@ def tiny_config(family, **changes):
     """Two layers, with the family's default dropout left on and weights large enough for positions to matter."""
     if family in _VISION:
         text = tiny_config("mistral" if family == "mistral3" else f"{family}_text", **changes).to_dict()
-        outer = deepcopy(_VISION[family]) | {name: changes[name] for name in changes.keys() & {"tie_word_embeddings"}}
-        return AutoConfig.for_model(family, text_config=text, initializer_range=0.1, **outer)
+        return AutoConfig.for_model(family, text_config=text, initializer_range=0.1, **deepcopy(_VISION[family]))
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
     tokens = {"vocab_size": VOCAB, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
     return AutoConfig.for_model(

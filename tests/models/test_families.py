@@ -47,6 +47,8 @@ def test_greedy_sampling_equals_generate_past_the_window(family):
     windows = WINDOWS if family in {*families._SOME_SLIDING, "gemma3"} else {}
     windows = {"sliding_window": 4, "use_sliding_window": True} if family in families._ALL_SLIDING else windows
     plain = eager_model(family, initializer_range=0.3, tie_word_embeddings=False, **windows)
+    if families.has_tied_embeddings(plain):  # a wrapper ties them anyway, and would only repeat its last token
+        plain.lm_head.weight = torch.nn.Parameter(torch.randn_like(plain.lm_head.weight))
     prompts = [(9,), tuple(range(20, 90)), (*range(20, 86), 5, 6)]  # the last two share a page
     expected = [generate(plain, prompt) for prompt in prompts]
     assert len({token for ids in expected for token in ids}) > 4
