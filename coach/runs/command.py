@@ -66,7 +66,7 @@ def _torchrun() -> list[str]:
         arguments = [*_script(), *sys.argv[1:]]
         words = parent[: -len(arguments)]
         if parent[-len(arguments) :] == arguments and any(
-            word.endswith(("torchrun", ".distributed.run")) for word in words[1:3]
+            word.endswith(("torchrun", ".distributed.run", "coach.launch")) for word in words[1:3]
         ):
             program, *options = words[1:] if Path(words[1]).name == "torchrun" else words
             return [_short(program), *options]
