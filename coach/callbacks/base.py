@@ -49,8 +49,11 @@ class TrainerView(Protocol):
     def request_stop(self) -> None:
         """End the run on all ranks, with a checkpoint, once the step in progress is done."""
 
-    def request_checkpoint(self, folder: str | Path | None = None) -> None:
-        """Write `folder`/step-N, by default in the run folder, once the step in progress is done."""
+    def request_checkpoint(self, folder: str | Path | None = None, *, wait: bool = True) -> None:
+        """Write `folder`/step-N, by default in the run folder, once the step in progress is done.
+
+        It is on the disk before the next step begins. With `wait=False` it is written while training goes on.
+        """
 
     def keep_step(self, step: int) -> None:
         """Make the model of `step` the run's result. It is this step, or after a resume one that was kept before."""

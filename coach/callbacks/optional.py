@@ -60,7 +60,7 @@ class SaveCheckpoint(Callback):
 
     def on_episode_end(self, episode: int) -> None:
         if (episode + 1) % self.interval == 0:
-            self.trainer.request_checkpoint(self.path)
+            self.trainer.request_checkpoint(self.path, wait=False)
 
     def on_stop(self) -> None:
         self.trainer.request_checkpoint(self.path)

@@ -103,6 +103,19 @@ def tensor_key(name: str, kind: str) -> str:
     return name if kind == WEIGHT else f"{name}:{kind}"
 
 
+def safetensors_header(lengths: Mapping[str, int]) -> bytes:
+    """The start of a file in which flat fp32 tensors of `lengths` follow, in that order.
+
+    The library's own writer wants all tensors in the host's memory at once, and does not show the bytes for a hash.
+    """
+    entries, end = {}, 0
+    for key, length in lengths.items():
+        entries[key] = {"dtype": "F32", "shape": [length], "data_offsets": [end, end := end + 4 * length]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
 def checksum(path: Path) -> str:
     """The SHA-256 of a file."""
     with path.open("rb") as file:

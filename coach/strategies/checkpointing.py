@@ -4,29 +4,22 @@ The format knows flat intervals only. A parameter whose shards are blocks is the
 and each rank writes an interval of it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from coach.errors import CoachError
-from coach.models import tokenizer_files
-from coach.runs import files
 from coach.runs.checkpoint import (
-    TOKENIZER,
     WEIGHT,
     DamagedCheckpoint,
     Manifest,
     SavedModel,
     Slices,
     TensorReader,
-    checksum,
-    remove,
+    safetensors_header,
     tensor_key,
 )
 from coach.strategies.adam import MOMENTS
@@ -34,68 +27,44 @@ from coach.strategies.engine import Engine, Shard
 from coach.strategies.prepared import PreparedOptimizer
 from coach.strategies.world import World
 
-
-class _Interval(NamedTuple):
-    """What this rank writes of one flattened parameter."""
-
-    offset: int
-    tensors: dict[str, Tensor]
-    """The weight and each moment."""
+_KINDS = (WEIGHT, *MOMENTS)
 
 
-class _WrittenFile(NamedTuple):
-    """What one rank wrote of one model."""
+def copy_slices(engine: Engine, world: World, append: Callable[[Tensor], None]) -> Slices:
+    """Give `append` this rank's file of a model, piece by piece. Gives the slices in it. Every rank calls it."""
 
-    name: str
-    slices: Slices
-    checksum: str
+    def share(length: int) -> slice:
+        """This rank's part of values that all ranks hold."""
+        return slice(length * world.rank // world.size, length * (world.rank + 1) // world.size)
 
-
-def save_checkpoint(
-    path: Path,
-    world: World,
-    optimizers: Mapping[str, PreparedOptimizer],
-    descriptions: Mapping[str, dict[str, Any]],
-    state: dict[str, Any],
-    tokenizer: PreTrainedTokenizerBase | None,
-) -> None:
-    """Write what trains under `optimizers`, and `state`. The folder gets its name only once all of it is on disk."""
-    staged = files.staging_path(path)
-    intervals = {role: _intervals(optimizer.engine, world) for role, optimizer in optimizers.items()}
-
-    @files.writing(path)
-    def begin() -> None:
-        files.remove(staged)
-        staged.mkdir(parents=True)
-
-    @files.writing(path)
-    def write() -> dict[str, _WrittenFile]:
-        if not staged.is_dir():
-            raise CoachError(f"rank {world.rank} cannot see {path.parent}: all hosts must share that file system")
-        return {role: _write(staged / f"{role}-{world.rank}.safetensors", intervals[role]) for role in optimizers}
-
-    @files.writing(path)
-    def commit(by_rank: list[dict[str, _WrittenFile]]) -> None:
-        checksums = {file.name: file.checksum for written in by_rank for file in written.values()}
-        if tokenizer is not None:
-            tokenizer_files.write(tokenizer, staged / TOKENIZER)
-            saved_files = (file for file in (staged / TOKENIZER).rglob("*") if file.is_file())
-            checksums |= {file.relative_to(staged).as_posix(): checksum(file) for file in saved_files}
-        models = {}
-        for role, optimizer in optimizers.items():
-            slices = {written[role].name: written[role].slices for written in by_rank}
-            models[role] = SavedModel(_shapes(optimizer.engine), slices, optimizer.counters(), descriptions[role])
-        Manifest(state, models, checksums).write(staged)
-        if path.exists():
-            remove(path)
-        files.commit(staged, path)
-
-    try:
-        world.once(begin)
-        world.once(partial(commit, world.each(write)))
-    finally:
-        if world.rank == 0:
-            files.remove(staged)
+    shards = {shard.name: shard for shard in engine.shards()}
+    in_blocks = {name for name, shard in shards.items() if shard.block}
+    if not engine.replicated:
+        in_blocks = in_blocks.union(*world.all_gather(in_blocks))
+    held = {
+        name: share(len(shard.master)) if engine.replicated else slice(0, len(shard.master))
+        for name, shard in shards.items()
+        if name not in in_blocks and not shard.duplicate
+    }
+    gathered = {name: share(engine.shapes[name].numel()) for name in engine.trained if name in in_blocks}
+    slices = {
+        name: (part.start + (shards[name].offset if name in held else 0), part.stop - part.start)
+        for name, part in (held | gathered).items()
+        if part.stop > part.start
+    }
+    order = [(name, kind) for names in (held, gathered) for kind in _KINDS for name in names if name in slices]
+    header = safetensors_header({tensor_key(name, kind): slices[name][1] for name, kind in order})
+    with world.failing_together():
+        states = {name: _state(engine, shard) for name, shard in shards.items()}
+        append(torch.frombuffer(bytearray(header), dtype=torch.uint8))
+        for name, kind in order:
+            if name in held:
+                append(states[name][kind][held[name]])
+    for kind in _KINDS:
+        for name, whole in engine.assemble({name: state[kind] for name, state in states.items()}, in_blocks):
+            with world.failing_together():
+                append(whole.view(-1)[gathered[name]])
+    return slices
 
 
 def first_intact(paths: Sequence[Path], world: World) -> tuple[Path, Manifest]:
@@ -126,7 +95,7 @@ def check_fits(path: Path, manifest: Manifest, optimizers: Mapping[str, Prepared
     for role, optimizer in optimizers.items():
         if role not in manifest.models:
             raise CoachError(f"{path} has no {role}: it is from another trainer. Export it, and use that as pretrain")
-        shapes, saved = _shapes(optimizer.engine), manifest.models[role].shapes
+        shapes, saved = shapes_of(optimizer.engine), manifest.models[role].shapes
         if misfit := next((name for name in shapes | saved if shapes.get(name) != saved.get(name)), None):
             raise CoachError(f"the {role} in {path} trains other weights than this one, such as {misfit}")
 
@@ -140,46 +109,13 @@ def load_checkpoint(path: Path, manifest: Manifest, world: World, optimizers: Ma
         optimizer.set_counters(manifest.models[role].optimizer)
 
 
-def _shapes(engine: Engine) -> dict[str, list[int]]:
+def shapes_of(engine: Engine) -> dict[str, list[int]]:
+    """The shapes of what trains, as a manifest has them."""
     return {name: list(engine.shapes[name]) for name in engine.trained}
 
 
 def _state(engine: Engine, shard: Shard) -> dict[str, Tensor]:
     return {WEIGHT: shard.master} | engine.moments(shard)
-
-
-def _intervals(engine: Engine, world: World) -> dict[str, _Interval]:
-    """What this rank writes of each parameter. Every rank calls it, unless the engine is replicated."""
-
-    def share(length: int) -> slice:
-        """This rank's part of values that all ranks hold."""
-        return slice(length * world.rank // world.size, length * (world.rank + 1) // world.size)
-
-    shards = engine.shards()
-    states = {shard.name: _state(engine, shard) for shard in shards}
-    in_blocks = {shard.name for shard in shards if shard.block}
-    if not engine.replicated:
-        in_blocks = in_blocks.union(*world.all_gather(in_blocks))
-    intervals = {}
-    for shard in shards:
-        if shard.name not in in_blocks and not shard.duplicate:
-            part = share(len(shard.master)) if engine.replicated else slice(0, None)
-            tensors = {kind: tensor[part] for kind, tensor in states[shard.name].items()}
-            intervals[shard.name] = _Interval(shard.offset + part.start, tensors)
-    for kind in (WEIGHT, *MOMENTS):
-        for name, whole in engine.assemble({name: state[kind] for name, state in states.items()}, in_blocks):
-            part = share(whole.numel())
-            interval = intervals.setdefault(name, _Interval(part.start, {}))
-            interval.tensors[kind] = whole.view(-1)[part].to("cpu", copy=True)
-    return {name: interval for name, interval in intervals.items() if len(interval.tensors[WEIGHT])}
-
-
-def _write(file: Path, intervals: Mapping[str, _Interval]) -> _WrittenFile:
-    slices = {name: (offset, len(tensors[WEIGHT])) for name, (offset, tensors) in intervals.items()}
-    named = {tensor_key(name, kind): tensor for name in intervals for kind, tensor in intervals[name].tensors.items()}
-    save_file(named, file)
-    files.flush(file)
-    return _WrittenFile(file.name, slices, checksum(file))
 
 
 def _read(path: Path, saved: SavedModel, engine: Engine) -> None:

@@ -21,7 +21,8 @@ from coach.runs.exports import Card
 from coach.runs.folder import RunFolder
 from coach.runs.report.page import REPORT, write_own_report
 from coach.strategies import model_files
-from coach.strategies.checkpointing import first_intact, load_checkpoint, save_checkpoint
+from coach.strategies.checkpoint_writer import CheckpointWriter
+from coach.strategies.checkpointing import first_intact, load_checkpoint
 from coach.strategies.prepared import PreparedModel, PreparedOptimizer, unwrap
 from coach.strategies.world import World
 from coach.trainers.identity import Identity, format_changes, identity_changes
@@ -45,6 +46,9 @@ class RunStore:
         self._config, self._world, self._optimizers, self._tokenizer = config, world, optimizers, tokenizer
         self._model = PreparedModel(next(iter(optimizers.values())).engine)
         self._exports = model_files.folders_of(self._model, config)
+        self._writer = CheckpointWriter(optimizers, tokenizer)
+        self._latest: tuple[Path, int | None] = Path(), None
+        """The checkpoint that was last begun, and its step if it is in the run's folder."""
         self._written: set[Path] = set()
         self._kept: int | None = None
         self._kept_masters: list[Tensor] = []
@@ -77,7 +81,8 @@ class RunStore:
             self._world.once(partial(self._start_folder, self.folder, previous, start, settings))
 
     def close(self) -> None:
-        """Unlock the folder. It talks to no other rank, so it is safe after an error."""
+        """Give up any write, and unlock the folder. It talks to no other rank, so it is safe after an error."""
+        self._writer.close()
         if self.folder:
             self.folder.unlock()
 
@@ -92,7 +97,8 @@ class RunStore:
 
     def is_due(self, step: int) -> bool:
         """Whether this rank's clock asks for a checkpoint. It talks to no other rank."""
-        minutes = self._config.save_minutes if self.folder and step not in (0, self.saved_step) else 0
+        saved = 0, self.saved_step, self._latest[1]
+        minutes = self._config.save_minutes if self.folder and step not in saved else 0
         return bool(minutes) and time.monotonic() - self._saved_at >= 60 * minutes
 
     def check_checkpoint_folder(self, parent: Path, step: int) -> None:
@@ -105,30 +111,68 @@ class RunStore:
                         f"{path} is from another run, which differs in {format_changes(changed)}: give a new folder"
                     )
 
-    def save(self, parent: Path | None, position: Position, state: dict[str, Any], prune: bool = True) -> None:
-        """Write a checkpoint into `parent`, by default the run folder's."""
+    def save(
+        self, parent: Path | None, position: Position, state: dict[str, Any], *, wait: bool = True, prune: bool = True
+    ) -> None:
+        """Write a checkpoint into `parent`, by default the run folder's. Without `wait` it is only copied and begun."""
         folder = self.folder if parent is None else None
         if not (parent := folder.checkpoints if folder else parent):
             raise CoachError("a checkpoint was asked for, but the run has no output folder: set one, or name a folder")
-        path = checkpoint.path_of(parent, position.step)
+        self.wait()
+        path, world = checkpoint.path_of(parent, position.step), self._world
         state = state | self._run_state | {"position": asdict(position), "card": asdict(self.card)}
-        if folder:
-            self._world.once(folder.flush_logs)
-        if self._world.once(lambda: path.resolve() in self._written and path.exists()):  # the weights are the same
-            self._world.once(lambda: replace(checkpoint.Manifest.read(path), state=state).write(path))
+        protected = position.best.get("step"), self._kept  # as this checkpoint knows them, whatever training does next
+
+        def flush_logs() -> None:
+            if folder:
+                folder.flush_logs()
+
+        def remove_older() -> None:
+            if folder and prune:
+                folder.prune(self._config.keep_checkpoints, *protected)
+
+        def rewrite_manifest() -> None:
+            flush_logs()
+            replace(checkpoint.Manifest.read(path), state=state).write(path)
+            remove_older()
+
+        self._latest = path, position.step if folder else None
+        if world.once(lambda: path.resolve() in self._written and path.exists()):  # the weights are the same
+            world.once(rewrite_manifest)
+            self._note_written()
         elif self._rewound:
             raise CoachError(
                 f"the weights are back at step {self._kept} by now: ask for a checkpoint before on_fit_end"
             )
         else:
-            self._world.once(lambda: self.check_checkpoint_folder(path.parent, position.step))
+            world.once(lambda: self.check_checkpoint_folder(path.parent, position.step))
             described = {role: describe(unwrap(o.engine.module)) for role, o in self._optimizers.items()}
-            save_checkpoint(path, self._world, self._optimizers, described, state, self._tokenizer)
-            self._written.add(path.resolve())
+            self._writer.start(
+                path, world, described, state, background=not wait, before_commit=flush_logs, after_commit=remove_older
+            )
+        if wait:
+            self.wait()
         if folder:
-            self.saved_step, self._saved_at = position.step, time.monotonic()
-        if folder and prune:
-            self._world.once(lambda: folder.prune(self._config.keep_checkpoints, position.best.get("step"), self._kept))
+            self._saved_at = time.monotonic()
+
+    def write_has_ended(self) -> bool:
+        """Whether this rank knows that `wait` has a result or an error ready. It talks to no other rank."""
+        return self._writer.has_ended()
+
+    def wait(self) -> None:
+        """Wait for the checkpoint in progress, if any. If it fails on any rank, all raise that error."""
+        if self._writer.wait():
+            self._note_written()
+
+    def wait_alone(self) -> None:
+        """As `wait`, after a rank has failed. It talks to no other rank, and raises nothing."""
+        if self._writer.wait_alone():
+            self._note_written()
+
+    def end_writing(self) -> None:
+        """Wait for the checkpoint in progress, and free the memory of its copy for the export."""
+        self.wait()
+        self._writer.close()
 
     # The run's model.
 
@@ -217,6 +261,12 @@ class RunStore:
             return [folder.path / name for name in names if (folder.path / name).exists()] + latest
 
         return self._world.once(work)
+
+    def _note_written(self) -> None:
+        path, step = self._latest
+        self._written.add(path.resolve())
+        if step is not None:
+            self.saved_step = step
 
     def _export_record(self, step: int | None) -> dict[str, Any]:
         return {"step": step} | shared_values(self._config, ExportConfig)

@@ -101,6 +101,7 @@ class Trainer(Generic[C]):
         self._stop_requested = False
         self._step_to_keep: int | None = None
         self._checkpoints_requested: set[Path | None] = set()
+        self._wait_requested = False
         source = self._source_class or (RolloutSource if isinstance(algorithm, OnlineAlgorithm) else RowSource)
         self.source = source(self, **source_options)
 
@@ -143,9 +144,13 @@ class Trainer(Generic[C]):
         """End the run on all ranks, with a checkpoint, once the step in progress is done."""
         self._stop_requested = True
 
-    def request_checkpoint(self, folder: str | Path | None = None) -> None:
-        """Write `folder`/step-N, by default in the run folder, once the step in progress is done."""
+    def request_checkpoint(self, folder: str | Path | None = None, *, wait: bool = True) -> None:
+        """Write `folder`/step-N, by default in the run folder, once the step in progress is done.
+
+        It is on the disk before the next step begins. With `wait=False` it is written while training goes on.
+        """
         self._checkpoints_requested.add(None if folder is None else Path(folder))
+        self._wait_requested |= wait
 
     def keep_step(self, step: int) -> None:
         """Make the model of `step` the run's result. It is this step, or after a resume one that was kept before."""
@@ -217,19 +222,28 @@ class Trainer(Generic[C]):
     def synchronize(self) -> tuple[bool, int | None]:
         """Share errors and requests, and write the checkpoints that are due. Gives whether to stop, and any signal."""
 
-        def requests() -> tuple[bool, set[Path | None], int | None, int | None]:
+        def requests() -> tuple[bool, int | None, set[Path | None], int | None, bool, bool]:
             self.hooks.check()
-            due: set[Path | None] = {None} if self._store.is_due(self.step) else set()
-            return self._stop_requested, self._checkpoints_requested | due, self._step_to_keep, signals.received()
+            parents = self._checkpoints_requested | ({None} if store.is_due(self.step) else set())
+            ended = store.write_has_ended()
+            return self._stop_requested, signals.received(), parents, self._step_to_keep, self._wait_requested, ended
 
-        stops, checkpoints, keeps, received = zip(*self.world.each(requests), strict=True)
-        self._checkpoints_requested, self._step_to_keep, parents = set(), None, set().union(*checkpoints)
+        store = self._store
+        stops, received, checkpoints, keeps, waits, ended = zip(*self.world.each(requests), strict=True)
+        if any(ended):  # before the requests are cleared, so that they are still served if it has failed
+            store.wait()
+        stop, signal, parents = any(stops), next(filter(None, received), None), set().union(*checkpoints)
+        self._checkpoints_requested, self._step_to_keep, self._wait_requested = set(), None, False
         if (kept := next((step for step in keeps if step is not None), None)) is not None:
-            self._store.keep(kept, is_current=kept == self.step)
-            parents |= {None} if kept == self.step and self._store.folder else set()
+            store.keep(kept, is_current=kept == self.step)
+            parents |= {None} if kept == self.step and store.folder else set()
+        # At a run's end no training is left to go on. Before its first step, the memory that one needs is not known.
+        wait = (
+            any(waits) or stop or bool(signal) or self._is_ending or self.step in (self._first_step, self.total_steps)
+        )
         for parent in sorted(parents, key=str):
-            self._save(parent)
-        return any(stops), next(filter(None, received), None)
+            self._save(parent, wait)
+        return stop, signal
 
     # The loop.
 
@@ -333,13 +347,13 @@ class Trainer(Generic[C]):
         metrics = dict(self.position.unlogged or {})
         if self.step == self.total_steps or (self.config.eval_steps and self.step % self.config.eval_steps == 0):
             if any(self.world.all_gather(self._store.is_due(self.step))):  # an evaluation may take long
-                self._save(None)
+                self._save(None, wait=False)
             metrics |= self._evaluate()
         self.position.unlogged = None
         self.hooks.fire("on_step_end", metrics)
         every = self.config.save_steps if self._store.folder else 0
         if every and (self.step % every == 0 or self.position.best.get("step") == self.step):
-            self.request_checkpoint()
+            self.request_checkpoint(wait=False)
 
     def _evaluate(self) -> dict[str, float]:
         started, position = time.perf_counter(), self.position
@@ -373,11 +387,10 @@ class Trainer(Generic[C]):
         except (AttributeError, TypeError, ValueError) as error:
             raise CoachError(f"the algorithm's state_dict must be JSON data: {error}") from error
 
-    def _save(self, parent: Path | None) -> None:
+    def _save(self, parent: Path | None, wait: bool) -> None:
         self._callback_states = self.world.once(self.hooks.state_dict)
-        self._store.save(
-            parent, self.position, {"trainer": self._algorithm_state(), "callbacks": self._callback_states}
-        )
+        state = {"trainer": self._algorithm_state(), "callbacks": self._callback_states}
+        self._store.save(parent, self.position, state, wait=wait)
 
     # Starting.
 
@@ -471,6 +484,7 @@ class Trainer(Generic[C]):
         if store.folder:
             self.request_checkpoint()
         signal = self.synchronize()[1] or signal
+        store.end_writing()
         if exported := export and not signal:
             model_step = self._write_model()
             if store.folder:
@@ -511,6 +525,13 @@ class Trainer(Generic[C]):
         self._progress.close()
         in_haste = isinstance(error, KeyboardInterrupt) and signals.received()
         together, why_not = not in_haste and self.world.all_failed(error), ""
+        if together:
+            try:
+                self._store.wait()
+            except Exception as second:
+                self.world.warn(str(second))
+        if not in_haste:
+            self._store.wait_alone()
         if in_haste or self._mid_step:
             why_not = "Ctrl-C left no time" if in_haste else "the error came between two updates of a step"
         elif not (together or self._store.continue_alone()):

@@ -15,6 +15,7 @@ from coach.errors import CoachError
 from coach.runs import files
 from coach.runs.folder import RunFolder
 from coach.strategies import NaiveStrategy
+from coach.trainers.store import RunStore
 from coach.trainers.trainer import Trainer
 from tests import toy
 from tests.agents import kill_and_resume, lock
@@ -53,6 +54,8 @@ def test_killed_as_any_result_is_written_it_goes_on_to_the_same_and_repeats_no_s
 
     monkeypatch.setattr(files, "commit", dying)
     monkeypatch.setattr(Trainer, "_rescue", lambda *_: None)  # a real kill leaves no time to save
+    save = RunStore.save  # a kill also ends the training, which an error in the writing thread does only later
+    monkeypatch.setattr(RunStore, "save", lambda *args, **options: save(*args, **options | {"wait": True}))
     for _ in range(50):
         try:
             lock.run(base, tmp_path, callbacks=[steps], save_steps=2, **SAME)

@@ -4,6 +4,7 @@ import io
 import resource
 import runpy
 import sys
+import threading
 import time
 from contextlib import redirect_stderr
 from functools import partial
@@ -14,9 +15,10 @@ from coach.callbacks import Callback
 from coach.cli.main import main
 from coach.rewards import base
 from coach.runs import checkpoint
-from coach.strategies import heartbeat, world
+from coach.strategies import buffered_files, heartbeat, world
 from tests import toy
 from tests.launch import ROOT
+from tests.runs.test_background_writes import until
 from tests.runs.test_stages import chained
 from tests.tiny import tiny_folder
 
@@ -170,6 +172,42 @@ def full_disk(folder):
     return error, left, toy.same_bits(run("full"), run("roomy"))
 
 
+def slow_disk(folder):
+    """Rank 1's disk stalls until step 2. Gives the checkpoints before and after that, while training stands still."""
+    strategy, output, disk, seen = toy.strategy_named("fsdp"), folder / "slow-disk", threading.Event(), []
+    write = buffered_files._write_all
+
+    def slowly(*arguments):
+        assert not strategy.rank or disk.wait(60)
+        write(*arguments)
+
+    class Watch(Callback):
+        def on_step_end(self, metrics):
+            if metrics["step"] == 2:
+                seen.append([path.name for path in output.glob("checkpoints/step-*")])
+                strategy.world.all_gather(None)
+                disk.set()
+                until((output / "checkpoints/step-1").exists)
+                seen.append([path.name for path in output.glob("checkpoints/step-*")])
+
+    with mock.patch.object(buffered_files, "_write_all", slowly):
+        toy.toy_run("sft", strategy, output=str(output), max_steps=2, save_steps=1, callbacks=[Watch()])[1]()
+    return tuple(seen)
+
+
+def shared_memory():
+    """The blocks that a rank may hold of 40 that are available: on one host, and on a host of its own."""
+    ranks, buffer, limits = toy.strategy_named("ddp").world, buffered_files.Buffer(pinned=False), []
+    for host in ("same", str(ranks.rank)):
+        with (
+            mock.patch.object(buffered_files, "available_host_bytes", return_value=40 * buffered_files.BLOCK_BYTES),
+            mock.patch("socket.gethostname", return_value=host),
+        ):
+            buffer.fit(ranks, trains_on_host=False)
+        limits.append(buffer.limit)
+    return limits
+
+
 def lone_callback():
     """GRPO leaves a pass out unless a callback reads the new experience, and here only rank 0's does."""
     strategy, recorder = toy.strategy_named("ddp"), toy.Recorder()
@@ -194,4 +232,6 @@ def cases(folder):
         for lora_rank in (0, 2):
             yield ("chained", name, lora_rank), partial(chained, name, lora_rank)
     yield ("full_disk",), partial(full_disk, folder)
+    yield ("slow_disk",), partial(slow_disk, folder)
+    yield ("shared_memory",), shared_memory
     yield ("lone_callback",), lone_callback

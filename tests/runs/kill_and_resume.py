@@ -2,27 +2,38 @@
 unbroken run's:
 
     python -m tests.runs.kill_and_resume --kills 50 --strategy colossalai_gemini
+
+The unbroken run and the last start go through torchrun. The ranks that are killed are forked from a warm process.
 """
 
 import argparse
+import multiprocessing
 import random
+import re
+import signal
 import tempfile
 import time
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
+import torch.distributed as dist
 from safetensors.torch import load_file
 
-from coach.runs import checkpoint
+from coach.runs import checkpoint, files
 from tests import launch, toy
 from tests.runs.fault_cases import flags, write_inputs
 
 STEPS_PER_KILL = 3
+MOMENTS = ("in a stalled write", "at any time", "as a save begins", "in a stalled write", "at any time")
+CALLS_IN_A_WRITE = (22, 4)
+"""About how often each rank's background thread writes or syncs for one checkpoint. Rank 0 also publishes it."""
 # A run that is to be killed waits in its last step, so that it cannot end first however late the kill comes.
 REWARD = """
-import os, time
+import os, pathlib, time
 def even(completion_ids):
-    while os.path.exists(os.environ.get("WAIT_AFTER", "")):
+    log = pathlib.Path(os.environ.get("LOG", ""))
+    while log.is_file() and log.read_text().count("\\n") >= int(os.environ["WAIT_AFTER"]):
         time.sleep(1)
     return [sum(token % 2 for token in ids) for ids in completion_ids]
 """
@@ -37,21 +48,28 @@ def check(folder, kills, strategy, seed=0):
     settings = {"strategy": strategy, "reward": "{}/even.py:even", "max_steps": steps, "batch_size": 4, "lr": 1e-3}
     settings |= {"save_steps": 1, "eval_steps": 2, "eval_data": "{}/held_out.txt", "kl_target": 1, "kl_horizon": 16}
 
+    def arguments(name):
+        return ["ppo", *flags(folder, **settings, output=folder / name)]
+
     def command(name):
-        return launch.torchrun(2, "-m", "coach", "ppo", *flags(folder, **settings, output=folder / name))
+        return launch.torchrun(2, "-m", "coach", *arguments(name))
 
     status, output = launch.run(command("whole"), timeout=launch.TIMEOUT + steps)
     assert status == 0, output
-    rng, run, found = random.Random(seed), folder / "killed", Counter()
-    waiting = launch.environment(WAIT_AFTER=str(run / "checkpoints" / f"step-{steps - 1}"))
+    rng, run, log, found = random.Random(seed), folder / "killed", folder / "killed.log", Counter()
+    waiting = launch.environment(LOG=str(run / files.METRICS), WAIT_AFTER=str(steps - 1))
     for number in range(kills):
-        process = launch.start(command("killed"), env=waiting)
-        try:
-            _wait_for_a_moment(process, run, rng, in_a_save=number % 3 == 0)
-        finally:
-            launch.kill(process)
-        assert launch.finish(process)[0] < 0, "the run ended before it was killed"
-        found.update(["kills"] + ["in a save"] * any(run.glob("checkpoints/.*.partial")))
+        moment, stalled, stall_at = MOMENTS[number % len(MOMENTS)], folder / f"stalled-{number}", [None, None]
+        if moment == "in a stalled write":
+            slow = int(rng.random() < 0.25)
+            stall_at[slow] = rng.randrange(2 * CALLS_IN_A_WRITE[slow])
+        with _ranks_to_kill(arguments("killed"), waiting, log, stall_at, stalled) as ranks:
+            _wait_for(moment, ranks, run, rng, stalled)
+        assert [rank.exitcode for rank in ranks] == [-signal.SIGKILL] * 2, log.read_text()[-4000:]
+        found["kills"] += 1
+        found["in a save"] += any(run.glob("checkpoints/.*.partial"))
+        found["in a background write"] += _is_ahead_of_a_write(run)
+    assert "damaged" not in log.read_text()
     status, output = launch.run(command("killed"), timeout=launch.TIMEOUT + steps)
     assert status == 0, output
     assert "damaged" not in output
@@ -65,8 +83,46 @@ def check(folder, kills, strategy, seed=0):
     return found
 
 
-def _wait_for_a_moment(process, run, rng, in_a_save):
-    """Either just after a save has begun, or anywhere from the opening of the run folder to two steps later."""
+def _rank(*arguments):
+    from tests.runs import killable  # only the warm process needs its imports
+
+    killable.rank(*arguments)
+
+
+@contextmanager
+def _ranks_to_kill(arguments, variables, log, stall_at, stalled):
+    """Two ranks, which get SIGKILL at the end of the block. This process holds their store, as torchrun would."""
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["tests.runs.killable"])
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    variables = variables | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    ranks = []
+    try:
+        for number, at in enumerate(stall_at):
+            own = variables | {"RANK": str(number), "LOCAL_RANK": str(number)}
+            (rank := forks.Process(target=_rank, args=(arguments, own, log, at, stalled))).start()
+            ranks.append(rank)
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.kill()
+        for rank in ranks:
+            rank.join()
+
+
+def _logged_step(run):
+    return max((row["step"] for row in files.read_rows(run / files.METRICS)), default=0)
+
+
+def _is_ahead_of_a_write(run):
+    """Whether a checkpoint is half written, and training has finished a later step meanwhile."""
+    staged = (re.fullmatch(r"\.step-(\d+)\.partial", path.name) for path in run.glob("checkpoints/.*"))
+    return any(match and int(match[1]) < _logged_step(run) for match in staged)
+
+
+def _wait_for(moment, ranks, run, rng, stalled):
+    """Any time means anywhere from the opening of the run folder to two steps later."""
 
     def state():
         config = run / "config.yaml"
@@ -74,14 +130,18 @@ def _wait_for_a_moment(process, run, rng, in_a_save):
 
     def wait(condition, seconds):
         deadline = time.monotonic() + seconds
-        while not condition() and time.monotonic() < deadline and process.poll() is None:
+        while not condition() and time.monotonic() < deadline and all(rank.is_alive() for rank in ranks):
             time.sleep(0.002)
 
     opened, step = state()
     wait(lambda: state()[0] != opened, launch.TIMEOUT)
-    if in_a_save:
+    if moment == "in a stalled write":
+        wait(stalled.exists, 120)
+        # Training gets one step further, and then waits to save again. The stall may also come after the renaming.
+        wait(lambda: _is_ahead_of_a_write(run) or not any(run.glob("checkpoints/.step-*.partial")), 120)
+    elif moment == "as a save begins":
         wait(lambda: any(run.glob("checkpoints/.*.partial")) or state()[1] >= step + STEPS_PER_KILL, 120)
-    wait(lambda: state()[1] >= step + STEPS_PER_KILL - 1, rng.uniform(0, 0.02 if in_a_save else 1.5))
+    wait(lambda: state()[1] >= step + STEPS_PER_KILL - 1, rng.uniform(0, 1.5 if moment == "at any time" else 0.02))
 
 
 if __name__ == "__main__":

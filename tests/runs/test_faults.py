@@ -97,6 +97,14 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint_usable(faul
         assert (left, resumed_exactly) == (["step-1"], True)
 
 
+def test_a_checkpoint_is_published_by_the_threads_once_the_slowest_rank_has_written(faults):
+    assert faults("slow_disk") == [([], ["step-1"])] * 2
+
+
+def test_the_ranks_of_a_host_share_half_its_available_memory(faults):
+    assert faults("shared_memory") == [[10, 20]] * 2
+
+
 def test_sigterm_abandons_the_rollout_and_saves_on_all_ranks(tmp_path, command):
     process = launch.start(launch.torchrun(2, *command()), env=launch.environment(TROUBLE="sleep"))
     deadline = time.monotonic() + launch.TIMEOUT
@@ -132,14 +140,17 @@ def test_a_stopped_rank_is_named_and_ends_the_run_with_a_checkpoint(tmp_path, co
 
 
 def test_a_run_killed_at_random_moments_ends_as_the_unbroken_one(tmp_path):
-    assert kill_and_resume.check(tmp_path, kills=2, strategy="colossalai_gemini")["kills"] == 2
+    found = kill_and_resume.check(tmp_path, kills=2, strategy="colossalai_gemini")
+    assert found["kills"] == 2
+    assert found["in a background write"] >= 1
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_fifty_kills(tmp_path):
     found = kill_and_resume.check(tmp_path, kills=50, strategy="colossalai_gemini")
-    assert (found["kills"], found["in a save"] > 0) == (50, True)
+    assert found["kills"] == 50
+    assert found["in a background write"] >= 15, found
 
 
 @pytest.fixture

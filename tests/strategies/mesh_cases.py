@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from coach.models import Actor
 from coach.runs.checkpoint import Manifest
 from coach.strategies import DDPStrategy
-from coach.strategies.checkpointing import load_checkpoint, save_checkpoint
+from coach.strategies.checkpoint_writer import CheckpointWriter
+from coach.strategies.checkpointing import load_checkpoint
 from coach.strategies.engine import Engine, Shard
 from coach.strategies.prepared import my_micro_batches, score
 from coach.strategies.world import World
@@ -65,7 +66,9 @@ def state(model, optimizer):
 
 
 def save(path, strategy, optimizer):
-    save_checkpoint(path, strategy.world, {"actor": optimizer}, {"actor": {}}, {}, None)
+    writer = CheckpointWriter({"actor": optimizer}, None)
+    writer.start(path, strategy.world, {"actor": {}}, {})
+    writer.wait()
 
 
 def load(path, strategy, optimizer):
