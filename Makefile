@@ -11,19 +11,21 @@ TEXTWORLD := .venv/.textworld-ready
 OLDER_TRL := .venv/trl-1.12.0
 # Exports must open in the release that most bases were written for. It shares torch with the rest.
 OLDER_TRANSFORMERS := .venv/transformers-4.57
+# The paged attention kernel is run in Triton's interpreter and built for an H100. torch's CPU build wants no Triton.
+TRITON := .venv/triton-3.6
 # Two ranks, unless they would have to share one GPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 HAS_PACKAGES := import importlib.util, sys; \
 	sys.exit(not all(map(importlib.util.find_spec, "torch transformers jsonargparse loralib psutil pytest".split())))
 
-.PHONY: bench demo test test-gpu test-slow lint browser
+.PHONY: bench demo test test-gpu test-slow test-slurm lint browser
 
 demo: $(READY)
 	$(BIN)/torchrun --standalone --local_addr 127.0.0.1 --nproc_per_node $(RANKS) \
 		examples/train_ppo.py --strategy $(STRATEGY) --output runs/demo
 
 # A file's tests stay with one worker, since they share their launches and fixtures.
-test: lint browser $(NEWER_COLOSSALAI) $(TEXTWORLD)
+test: lint browser $(NEWER_COLOSSALAI) $(TEXTWORLD) $(TRITON)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 # ALFWorld's planner takes minutes to compile, so its few tests run only here.
@@ -36,6 +38,12 @@ test-slow: $(DEV_READY) $(TEXTWORLD) $(OLDER_TRANSFORMERS)
 test-gpu:
 	@python='$(PYTHON)'; $(PYTHON) -c '$(HAS_PACKAGES)' || { $(MAKE) $(DEV_READY) && python=$(BIN)/python; } && \
 	set -f && exec $$python -m tests.gpu $(CHECKS)
+
+# The daemons run in a network namespace of their own.
+test-slurm: $(DEV_READY)
+	@command -v slurmctld >/dev/null && [ "$$(id -u)" = 0 ] || \
+		{ echo "run as root, after: apt-get install slurmctld slurmd slurm-client munge iproute2"; exit 1; }
+	$(BIN)/pytest -m slow tests/test_slurm.py
 
 bench: $(DEV_READY) $(OLDER_TRL)
 	$(BIN)/python -m benchmarks.against_trl $(BENCH)
@@ -67,6 +75,9 @@ $(DEV_READY): $(READY) requirements-dev.txt
 
 $(NEWER_COLOSSALAI): | $(READY)
 	$(INSTALL) --no-deps --target $@ colossalai==0.5.0
+
+$(TRITON): | $(READY)
+	$(INSTALL) --no-deps --target $@ triton==3.6.0
 
 $(OLDER_TRL): | $(READY)
 	$(INSTALL) --no-deps --target $@ trl==1.12.0

@@ -29,14 +29,17 @@ from coach.strategies import StrategyConfig, make_strategy
 from coach.strategies.prepared import PreparedOptimizer
 from tests import toy
 from tests.environments.scripted import TEMPLATE, Count
+from tests.gpu.decoding import GraphWatch
 from tests.gpu.machine import device_of
 from tests.gpu.plan import ROOT
 from tests.models.reference import distance
 from tests.tiny import VOCAB, tiny_config, tiny_model, tiny_tokenizer
 
-TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 0.15}
+TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2, "bf16": 0.1}
 """Several times what rounding does to a gradient on the CPU, relative to its norm."""
 STOP_IDS = list(range(2, 10))
+CAPTURED = ("llama", "qwen3", "mistral", "gpt2")
+"""The dense families that pack, whose decoding step is a CUDA graph."""
 
 # The kernels that real models use want heads of these sizes, and windows that are shorter than the rows.
 _SHAPES = {
@@ -164,8 +167,9 @@ def train(context, reference, algorithm, **settings):
     """Two steps and the export, through `coach.train`."""
     folder, precision = context.shared / reference, settings.get("precision")
     expected = torch.load(folder / "cpu.pt", weights_only=False) if precision else {}
-    settings = {"precision": "fp32"} | settings_of(folder, not precision, algorithm, **settings) | context.settings
-    with toy.recorded_gradients() as gradients, recorded_responses(expected.get("responses")) as responses:
+    settings = {"precision": "fp32"} | context.settings | settings_of(folder, not precision, algorithm, **settings)
+    sampling = recorded_responses(expected.get("responses"))
+    with toy.recorded_gradients() as gradients, sampling as responses, GraphWatch() as graphs:
         run = coach.train(algorithm, output="run", callbacks=[Placement(context, settings)], **settings)
     found = {"gradients": on_host(gradients), "metrics": run.metrics, "export": weights_in(run.output / "model")}
     if not precision:
@@ -175,6 +179,8 @@ def train(context, reference, algorithm, **settings):
         compare_responses(context, responses, expected["responses"], precision)
     compare_training(context, found, expected, weights_in(folder / "pretrain"), precision)
     assert all(weight.isfinite().all() for weight in run.model.parameters())
+    if expected["responses"]:
+        graphs.check(context, required=run.model.config.model_type in CAPTURED and "quantize" not in settings)
 
 
 def sample(context, reference, family, precision=None):
@@ -182,7 +188,7 @@ def sample(context, reference, family, precision=None):
     folder, rng = context.shared / reference, random.Random(0)
     if not precision:
         write_model(folder, family)
-    strategy = make_strategy(StrategyConfig(precision=precision or "fp32", **context.settings))
+    strategy = make_strategy(StrategyConfig(precision=precision or "fp32"))
     assert strategy.device.type == device_of(context)
     prompts = [tuple(rng.choices(range(2, VOCAB), k=length)) for length in (1, 7, 63, 64, 140)]
     requests = [Request(row, prompts[row // 2], row, 70 - 6 * row, STOP_IDS[:3]) for row in range(10)]

@@ -1,6 +1,7 @@
 """The time of a decoding step: the difference between a long and a short round, which have the same prefill."""
 
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from coach.config.rollouts import SamplingConfig
 from coach.data import Continuation, Group
 from coach.models import Actor
 from coach.sampling import ActorSampler, Request
+from coach.sampling.graphs import Graphs
 from coach.sampling.sampler import sample
 from coach.strategies import StrategyConfig, make_strategy
 from tests.gpu.large_models import config_of, multiplied_weights, random_ids, random_model
@@ -34,6 +36,12 @@ def bytes_read(config, rows, length, itemsize):
 
 
 def in_coach(context, size, row_counts):
+    with GraphWatch() as graphs:
+        _decode_in_coach(context, size, row_counts)
+    graphs.check(context)
+
+
+def _decode_in_coach(context, size, row_counts):
     strategy, config = make_strategy(StrategyConfig(**context.settings)), config_of(context, size)
     actor = strategy.prepare(Actor(random_model(context, size, torch.float32)))
     sampler, (prompt, short, long) = ActorSampler(actor), lengths(context)
@@ -101,3 +109,31 @@ def _kernels_of_a_step(context, short_round, long_round, steps):
     with profiled(context) as long:
         long_round()
     return {name: np.subtract(own, short.get(name, 0)) / steps for name, own in long.items()}
+
+
+class GraphWatch:
+    """Notes the decoding steps that run inside its `with` block, and whether CUDA graphs replayed them."""
+
+    def __enter__(self):
+        self._kinds, run = {}, Graphs.run
+
+        def noting(graphs, kind, *args, **kwargs):
+            self._kinds.setdefault(graphs, set()).add(kind)
+            return run(graphs, kind, *args, **kwargs)
+
+        self._patch = mock.patch.object(Graphs, "run", noting)
+        self._patch.start()
+        return self
+
+    def __exit__(self, *_):
+        self._patch.stop()
+
+    def check(self, context, required=True):
+        """A graph should outlast an update of the weights, so a second capture of one kind of step is lost time."""
+        enabled = bool(self._kinds) and all(graphs.enabled for graphs in self._kinds)
+        captures = sum(graphs.captures for graphs in self._kinds)
+        repeated = max(0, captures - len(set().union(*self._kinds.values())))
+        context.report(graphs_enabled=enabled, graph_captures=captures, repeated_captures=repeated)
+        if repeated:
+            context.send("warning", "a decoding step was captured again in a later round")
+        assert enabled or not (required and context.gpu), "the decoding steps did not run as CUDA graphs"

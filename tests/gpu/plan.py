@@ -46,8 +46,9 @@ def _against_cpu(name, function, reference, workload, ranks=1, **settings):
     """The CPU's run of `workload`, which several checks may share, and the GPU's with `settings`."""
     function, arguments = f"tests.gpu.correctness:{function}", {"reference": reference, **workload}
     cpu = Check(f"cpu/{reference}", function, arguments, packages=_packages(workload), on_cpu=True, pool="shared")
-    arguments = arguments | settings
-    return [cpu, Check(name, function, arguments, 120, (cpu.name,), _packages(arguments), ranks=ranks, pool="shared")]
+    arguments, seconds = arguments | settings, 240 if settings.get("compile") else 120
+    gpu = Check(name, function, arguments, seconds, (cpu.name,), _packages(arguments), ranks=ranks, pool="shared")
+    return [cpu, gpu]
 
 
 def _train(group, workload, strategy, precision, ranks=1, **settings):
@@ -72,6 +73,8 @@ def _resume(workload, strategy, precision, group="resume", ranks=1, **settings):
 def _correctness():
     yield from _train("train", "grpo", "naive", "bf16")
     yield from _train("train", "sft", "naive", "bf16")
+    yield from _train("compiled", "grpo", "naive", "bf16", compile=True)
+    yield from _train("compiled", "ppo_lora", "fsdp", "bf16", compile=True)
     yield Check("main_job", "tests.gpu.correctness:main_job", seconds=180, packages=("colossalai",))
     yield Check("out_of_memory", "tests.gpu.correctness:out_of_memory")
     for file in sorted((ROOT / "tests").rglob("test_*.py")):

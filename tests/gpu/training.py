@@ -12,6 +12,7 @@ import torch
 import coach
 from benchmarks.against_trl.workloads import KL_COEF, LR, even_share
 from coach.callbacks import Callback
+from tests.gpu.decoding import GraphWatch
 from tests.gpu.large_models import SAMPLES, batch_of, config_of, multiplied_weights, rows_of
 from tests.gpu.machine import GIB, now, profiled, top_kernels
 
@@ -49,18 +50,19 @@ def _train(context, name, size, algorithm, products=None, **settings):
     estimate = float(re.findall(r"^peak +([\d.]+)", printed.getvalue(), re.MULTILINE)[0])
     context.report(dry_run=printed.getvalue().splitlines())
     flops = products and batch.rows * model_flops(config_of(context, size), batch.tokens, products)
-    coach.train(algorithm, output="run", callbacks=[Timing(context, batch, flops, estimate)], **settings)
+    with GraphWatch() as graphs:
+        coach.train(algorithm, output="run", callbacks=[Timing(context, batch, flops, estimate, graphs)], **settings)
     raise AssertionError("the run ended before its steps were measured")
 
 
 class Timing(Callback):
     """Times the steps. In SFT, for which it has `flops`, a profiled step and a checkpoint follow. It ends the run."""
 
-    def __init__(self, context, batch, flops, estimate):
+    def __init__(self, context, batch, flops, estimate, graphs):
         self._context, self._batch, self._flops, self._estimate = context, batch, flops, estimate
         self._profiles, self._profile = bool(flops and context.profile), ExitStack()
         self._saved_step = batch.steps + self._profiles if flops else math.inf
-        self._called, self._steps, self._rollouts = now(), [], []
+        self._graphs, self._called, self._steps, self._rollouts = graphs, now(), [], []
 
     def on_fit_start(self):
         self._last = now()
@@ -108,6 +110,7 @@ class Timing(Callback):
             report(tflops=tflops, model_flop_utilisation=tflops / peak)
         else:
             report(rollout_seconds=median(self._rollouts[1:]))
+            self._graphs.check(self._context, required=False)
 
     def _report_memory(self):
         """What torch's allocator merely keeps is not needed. What CUDA holds outside it is."""
