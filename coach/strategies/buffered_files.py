@@ -1,6 +1,7 @@
 """Files that background threads write and hash, from a bounded buffer in the host's memory."""
 
 import hashlib
+import logging
 import mmap
 import os
 import re
@@ -19,6 +20,8 @@ from torch import Tensor
 from coach.strategies.hardware import available_host_bytes
 from coach.strategies.world import World
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 BLOCK_BYTES = 2**26
@@ -32,7 +35,7 @@ class Buffer:
     """Up to `limit` blocks of host memory. Each is allocated when it is first needed, and then used again."""
 
     def __init__(self, pinned: bool) -> None:
-        self.limit, self._pinned = _MIN_BLOCKS, pinned
+        self.limit, self._pinned, self._refused = _MIN_BLOCKS, pinned, False
         self._blocks: list[Tensor] = []
 
     def fit(self, world: World, trains_on_host: bool) -> None:
@@ -59,10 +62,17 @@ class Buffer:
     def block(self, index: int) -> Tensor:
         """A block, as bytes. They are asked for in order."""
         if index == len(self._blocks):
-            self._blocks.append(
-                torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=True) if self._pinned else _mapped_block()
-            )
+            self._blocks.append(self._allocate())
         return self._blocks[index]
+
+    def _allocate(self) -> Tensor:
+        if self._pinned and not self._refused:
+            try:
+                return torch.empty(BLOCK_BYTES, dtype=torch.uint8, pin_memory=True)
+            except RuntimeError as error:  # WSL, for one, limits pinned memory
+                log.warning("checkpoints are copied more slowly, since no more memory can be pinned: %s", error)
+                self._refused = True
+        return _mapped_block()
 
 
 class BufferedFiles:

@@ -6,15 +6,17 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 from coach import CoachError
 from coach.callbacks import Callback, SaveCheckpoint
 from coach.runs import checkpoint
-from coach.strategies import buffered_files
+from coach.strategies import buffered_files, checkpoint_writer
 from coach.strategies.buffered_files import Buffer, BufferedFiles
 from coach.strategies.world import World
 from tests import toy
@@ -187,6 +189,44 @@ def test_a_failed_write_stops_the_run_after_the_step_and_removes_nothing(tmp_pat
     disk.full = False
     run("sft", tmp_path, max_steps=8)
     assert [row["step"] for row in toy.logged(tmp_path)] == list(range(1, 9))
+
+
+def test_a_second_ctrl_c_drops_the_write_and_leaves_the_checkpoint_before(tmp_path, disk, monkeypatch):
+    def stall():
+        until(lambda: steps_in(tmp_path) == [2])
+        disk.ready.clear()
+
+    def press_twice():
+        monkeypatch.setattr(BufferedFiles, "close", lambda written: (disk.ready_soon(), close(written)))
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    close = BufferedFiles.close
+    with pytest.raises(KeyboardInterrupt):
+        run("sft", tmp_path, max_steps=9, save_steps=2, callbacks=[AtStepEnd({4: stall, 5: press_twice})])
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-2"]
+
+
+@pytest.mark.parametrize("living", [1, 2])
+def test_after_a_failure_rank_0_publishes_only_if_the_other_rank_had_written(tmp_path, monkeypatch, living):
+    store, committed, path = dist.HashStore(), [], tmp_path / "step-1"
+    monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
+    monkeypatch.setattr(checkpoint_writer, "_GRACE_SECONDS", 0.05)
+    for rank in reversed(range(living)):
+        write = checkpoint_writer._Write(path, World(rank, 2, torch.device("cpu")), Buffer(pinned=False))
+        write.files.create(tmp_path / str(rank))
+        write.finish("token", committed.append)
+        published = write.settle()
+        write.close()
+    empty = hashlib.sha256().hexdigest()
+    assert (published, committed) == ((True, [{"0": empty, "1": empty}]) if living == 2 else (False, []))
+
+
+def test_memory_that_cannot_be_pinned_is_used_as_it_is(monkeypatch, caplog):
+    monkeypatch.setattr(torch, "empty", mock.Mock(side_effect=RuntimeError("out of memory")))
+    buffer = Buffer(pinned=True)
+    assert [len(buffer.block(index)) for index in (0, 1)] == [buffered_files.BLOCK_BYTES] * 2
+    assert caplog.text.count("no more memory can be pinned") == 1
 
 
 @pytest.mark.gpu
