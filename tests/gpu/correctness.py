@@ -30,7 +30,7 @@ from coach.strategies.prepared import PreparedOptimizer
 from tests import toy
 from tests.environments.scripted import TEMPLATE, Count
 from tests.gpu.decoding import GraphWatch
-from tests.gpu.machine import device_of
+from tests.gpu.machine import compiled_graphs, device_of
 from tests.gpu.plan import ROOT
 from tests.models.reference import distance
 from tests.tiny import VOCAB, tiny_config, tiny_model, tiny_tokenizer
@@ -47,8 +47,10 @@ _SHAPES = {
     "qwen3": {"head_dim": 128},
     "mistral": {"head_dim": 32, "sliding_window": 48},
     "gemma3_text": {"head_dim": 32, "sliding_window": 48},
-    "gpt_oss": {"head_dim": 32, "sliding_window": 48},
     "qwen3_moe": {"head_dim": 32},
+    # Every token goes to all their experts. In these two, one that rounding routes otherwise moves the whole gradient.
+    "gpt_oss": {"head_dim": 32, "sliding_window": 48, "num_experts_per_tok": 4},
+    "qwen3_next": {"num_experts_per_tok": 4},
 }
 _WORDS = "the film was good and the story was bad but the answer is that this user likes".split()  # noqa: SIM905
 
@@ -119,8 +121,8 @@ def recorded_responses(replacements=None):
 
     def collecting(self):
         responses = collect(self)
-        drawn.update({keys[response.id]: response for response in responses})
-        return [replace(replacements[keys[own.id]], id=own.id) if replacements else own for own in responses]
+        drawn.update(by_key := {(own.version, *keys[own.id]): own for own in responses})
+        return [replace(replacements[key], id=own.id) if replacements else own for key, own in by_key.items()]
 
     with mock.patch.multiple(ActorSampler, submit=submitting, collect=collecting):
         yield drawn
@@ -179,6 +181,7 @@ def train(context, reference, algorithm, **settings):
         compare_responses(context, responses, expected["responses"], precision)
     compare_training(context, found, expected, weights_in(folder / "pretrain"), precision)
     assert all(weight.isfinite().all() for weight in run.model.parameters())
+    assert settings.get("compile") is not True or compiled_graphs(), "nothing was compiled"
     if expected["responses"]:
         graphs.check(context, required=run.model.config.model_type in CAPTURED and "quantize" not in settings)
 
@@ -244,9 +247,9 @@ def main_job(context):
     """examples/train_ppo.py under torchrun and Gemini, where a small random model learns to write even ids."""
     ranks = min(2, torch.cuda.device_count()) if context.gpu else 1
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", f"--nproc_per_node={ranks}"]
-    flags = ["--model=gpt2", "--strategy=colossalai_gemini", "--num_episodes=8", "--max_new_tokens=8", "--output=run"]
+    flags = ["--model=gpt2", "--strategy=colossalai_gemini", "--lr=3e-3", "--max_new_tokens=4", "--output=run"]
     subprocess.run([sys.executable, *torchrun, ROOT / "examples/train_ppo.py", *flags], check=True)
-    rewards = [row["reward"] for row in toy.logged(Path("run")) if "reward" in row]
+    rewards = [row["eval_reward"] for row in toy.logged(Path("run")) if "eval_reward" in row]
     context.report(ranks=ranks, first_reward=rewards[0], last_reward=rewards[-1])
     assert rewards[-1] > rewards[0] + 0.1, f"the reward did not rise: {rewards}"
 
@@ -272,7 +275,7 @@ class MemoryLimit(Callback):
 
 def out_of_memory(context):
     """An update that gets half of the memory that it wants starts again, and has the same gradient."""
-    shape, length = ({"hidden_size": 512, "intermediate_size": 4096}, 500) if context.gpu else ({}, 20)
+    shape, length = ({"hidden_size": 128, "intermediate_size": 8192}, 500) if context.gpu else ({}, 20)
     write_model("base", **shape)
     rng = random.Random(0)
     rows = [{"input_ids": rng.choices(range(2, VOCAB), k=length)} for _ in range(32)]

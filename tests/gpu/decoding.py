@@ -14,7 +14,7 @@ from coach.sampling.graphs import Graphs
 from coach.sampling.sampler import sample
 from coach.strategies import StrategyConfig, make_strategy
 from tests.gpu.large_models import config_of, multiplied_weights, random_ids, random_model
-from tests.gpu.machine import now, profiled, seconds_of, top_kernels
+from tests.gpu.machine import compiled_graphs, now, profiled, seconds_of, top_kernels
 
 LOG_PROB_TOLERANCE = 0.2
 """Between decoding and scoring in bf16. A wrong context is off by about 1."""
@@ -42,8 +42,10 @@ def in_coach(context, size, row_counts):
 
 
 def _decode_in_coach(context, size, row_counts):
-    strategy, config = make_strategy(StrategyConfig(**context.settings)), config_of(context, size)
+    strategy, config = make_strategy(StrategyConfig()), config_of(context, size)
     actor = strategy.prepare(Actor(random_model(context, size, torch.float32)))
+    if context.compile == "true":  # what auto means is a trainer's choice, and there is none here
+        actor.engine.compile()
     sampler, (prompt, short, long) = ActorSampler(actor), lengths(context)
     context.report(precision=strategy.precision)
 
@@ -63,7 +65,7 @@ def _decode_in_coach(context, size, row_counts):
         read = bytes_read(config, rows, prompt + (short + long) / 2, 4 if strategy.precision == "fp32" else 2)
         floor = read / context.earlier["rates"]["bandwidth_gb_per_second"] / 1e9
         context.report(**{f"floor_ms_{rows}_rows": 1000 * floor, f"times_floor_{rows}_rows": step / floor})
-    context.report(log_prob_error=max(errors))
+    context.report(log_prob_error=max(errors), compiled_graphs=compiled_graphs())
     for rows in row_counts[:2] if context.profile else ():  # last, since the profiler slows later launches
         rounds = [partial(decode, random_ids(config, rows, prompt), new_tokens) for new_tokens in (short, short + 8)]
         context.report(**{f"profile_{rows}_rows": top_kernels(_kernels_of_a_step(context, *rounds, steps=8))})

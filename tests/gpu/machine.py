@@ -9,6 +9,7 @@ from importlib import metadata
 
 import psutil
 import torch
+from torch._dynamo.utils import counters
 
 from tests.gpu.plan import ROOT
 from tests.gpu.worker import Skipped
@@ -59,6 +60,11 @@ def rates(context):
 
 def device_of(context):
     return "cuda" if context.gpu else "cpu"
+
+
+def compiled_graphs():
+    """How many `torch.compile` has made in this process."""
+    return counters["stats"]["unique_graphs"]
 
 
 def now():

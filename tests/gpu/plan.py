@@ -46,8 +46,9 @@ def _against_cpu(name, function, reference, workload, ranks=1, **settings):
     """The CPU's run of `workload`, which several checks may share, and the GPU's with `settings`."""
     function, arguments = f"tests.gpu.correctness:{function}", {"reference": reference, **workload}
     cpu = Check(f"cpu/{reference}", function, arguments, packages=_packages(workload), on_cpu=True, pool="shared")
-    arguments, seconds = arguments | settings, 240 if settings.get("compile") else 120
-    gpu = Check(name, function, arguments, seconds, (cpu.name,), _packages(arguments), ranks=ranks, pool="shared")
+    arguments = arguments | settings
+    seconds, pool = (240, None) if settings.get("compile") else (120, "shared")  # compiling changes torch's settings
+    gpu = Check(name, function, arguments, seconds, (cpu.name,), _packages(arguments), ranks=ranks, pool=pool)
     return [cpu, gpu]
 
 

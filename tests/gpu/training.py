@@ -14,7 +14,7 @@ from benchmarks.against_trl.workloads import KL_COEF, LR, even_share
 from coach.callbacks import Callback
 from tests.gpu.decoding import GraphWatch
 from tests.gpu.large_models import SAMPLES, batch_of, config_of, multiplied_weights, rows_of
-from tests.gpu.machine import GIB, now, profiled, top_kernels
+from tests.gpu.machine import GIB, compiled_graphs, now, profiled, top_kernels
 
 PEAK_RANGE = 0.75, 1.1
 """As a share of the estimate. Below it coach refuses runs that would fit, and above it they run out of memory."""
@@ -104,6 +104,7 @@ class Timing(Callback):
     def _report_speed(self):
         report, seconds = self._context.report, median(self._steps[1:])
         report(each_step=[round(own, 3) for own in self._steps], step_seconds=seconds)
+        report(compiled_graphs=compiled_graphs())
         if self._flops:
             tflops, peak = self._flops / seconds / 1e12, self._context.earlier["rates"]["bf16_tflops"]
             report(tokens_per_second=self._batch.rows * self._batch.tokens / seconds)
