@@ -3,11 +3,12 @@
 python benchmarks/startup.py --against PATH_OF_ANOTHER_CHECKOUT
 
 Each measurement is a new process with one thread, as under torchrun, and the checkouts take turns. The model's files
-are in the page cache, and the data is tokenised anew. Beside the jobs stand the two costs that no start can avoid: the
-imports of a training command, and reading the files once.
+are in the page cache, the bytecode is compiled as an installed package's is, and the data is tokenised anew. Beside the
+jobs stand the two costs that no start can avoid: reading the files once, and importing torch and transformers.
 """
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -34,8 +35,9 @@ class Stop(Callback):
 """
 
 IMPORTS = """
-import os, time
-import coach.cli.main, coach.trainers, transformers.models.llama.modeling_llama
+import gc, os, time
+gc.disable()
+from transformers import LlamaForCausalLM
 print("reached", time.time(), flush=True)
 os._exit(0)
 """
@@ -100,13 +102,17 @@ def main() -> None:
     if not model.exists():
         write_model(model, args.layers)
     checkouts = [Path(__file__).resolve().parents[1], *([args.against.resolve()] if args.against else [])]
-    commands = {"imports alone": ["-c", IMPORTS]}
+    commands = {}
     for name in args.jobs:
         job = [word.format(model=model) for word in JOBS[name].split()]
         commands[name] = ["-m", "coach", *job, "--pretrain", str(model), "--callback", "stop.py:Stop", *flags]
 
+    for checkout in checkouts:
+        compileall.compile_dir(checkout / "coach", quiet=1)
     seconds_to_read(model)  # into the page cache
-    print(f"Reading the files takes {median(seconds_to_read(model) for _ in range(args.repeats)):.2f} s.\n")
+    print(f"Reading the files takes {median(seconds_to_read(model) for _ in range(args.repeats)):.2f} s.")
+    imports = median(seconds_to_reach(["-c", IMPORTS], checkouts[0]) for _ in range(args.repeats))
+    print(f"Importing torch and transformers' Llama alone takes {imports:.1f} s.\n")
     columns = ["Seconds", "This checkout", *([str(args.against), "Ratio"] if args.against else [])]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name, command in commands.items():

@@ -18,11 +18,13 @@ from coach.models.lora_layers import add_token_rows, patch_experts, token_rows_o
 _HEADS = 3
 """No published model is three heads wide, so a scale that depends on the width does not become 1 by chance."""
 
-_HEAD_SIZE, _FEED_FORWARD, _VOCABULARY, _EXPERTS = 16, 16, 512, 32
+_HEAD_SIZE, _INNER, _VOCABULARY, _EXPERTS = 16, 16, 512, 32
 
 _WIDTH_FIELDS = re.compile(r"(?!.*position).*(hidden|embd|embed|d_model|width|channels)|dim$")
-_FEED_FORWARD_FIELDS = re.compile(r".*(intermediate_size|ffn_(dim|hidden_size)|n_inner|d_ff|dff)")
-_HEAD_FIELDS = re.compile(r"(.*_)?(n|num)_(.*heads?(_kv)?|groups|query_groups)$|multi_query_group_num")
+_INNER_FIELDS = re.compile(
+    r".*(intermediate_size|ffn_(dim|hidden_size)|n_inner|d_?ff|_lora_rank)|(rotary_dim|(mamba_)?chunk_size)$"
+)
+_HEAD_FIELDS = re.compile(r"(.*_)?(n|num)_(.*heads?(_kv)?|groups|query_groups)$|multi_query_group_num|mamba_d_ssm")
 _EXPERT_FIELDS = re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts$")
 _TOKEN_FIELDS = re.compile(r".*_(token_id|token_index)$")
 
@@ -92,8 +94,8 @@ def _narrow(config: PreTrainedConfig, keep_head_size: bool, fused_experts: bool)
             return [narrowed(name, item) for item in value]
         if type(value) is not int or value <= 0:
             return value
-        if _FEED_FORWARD_FIELDS.match(name):
-            return min(value, _FEED_FORWARD)
+        if _INNER_FIELDS.match(name):
+            return min(value, _INNER)
         if _HEAD_FIELDS.match(name):
             return max(1, value * _HEADS // heads)
         if fused_experts and _EXPERT_FIELDS.match(name):  # otherwise each is a module

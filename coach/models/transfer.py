@@ -5,11 +5,15 @@ forward. ColossalAI's Gemini does both. `plain_tensor` and `materialize` are all
 engine, and they do nothing to ordinary tensors.
 """
 
+import ctypes
+import mmap
 import os
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_HUGE_PAGE = 2**21
 
 
 def compute_device() -> torch.device:
@@ -22,8 +26,19 @@ def compute_device() -> torch.device:
 
 def copy_to(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """A copy of `weight` that is converted on `device`. One call of `to` would convert it on the host."""
+    if device.type == "cpu":
+        return _in_huge_pages(torch.empty_like(weight, dtype=dtype, device=device)).copy_(weight)
     moved = weight.to(device)
     return moved.to(dtype, copy=moved is weight)
+
+
+def _in_huge_pages(tensor: Tensor) -> Tensor:
+    """Ask Linux for huge pages under a new tensor. Faults on small ones take longer than filling them does."""
+    if hasattr(mmap, "MADV_HUGEPAGE") and tensor.nbytes >= _HUGE_PAGE:
+        before = tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(tensor.nbytes + before)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

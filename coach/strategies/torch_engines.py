@@ -35,10 +35,9 @@ class LocalEngine(Engine):
         for name, parameter in self._parameters.items():
             weight = weights.pop(name)
             master = copy_to(weight, self.master_device, torch.float32)
-            if self.offload:
-                parameter.data = copy_to(weight, self.world.device, self.dtype)
-            else:
-                parameter.data = master.to(self.dtype)
+            source = weight if self.offload else master
+            is_master = self.dtype == torch.float32 and not self.offload
+            parameter.data = master if is_master else copy_to(source, self.world.device, self.dtype)
             self._shards.append(Shard(name, 0, master.view(-1), parameter))
         self._accumulating = False
         self._gradient_sums: dict[str, Tensor] = {}
