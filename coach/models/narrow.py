@@ -38,6 +38,8 @@ def configs_of(model: PreTrainedModel) -> Iterator[PreTrainedConfig]:
     """Narrow forms of its config, the cheapest first. Some families tie other sizes to that of an attention head."""
     for keep_head_size in (False, True):
         _narrow(narrowed := deepcopy(model.config), keep_head_size, fused_experts=bool(families.expert_weights(model)))
+        if any(vars(module).get("is_decoder") is False for module in model.modules()):
+            narrowed.is_decoder = False  # it was built as an encoder, and is made causal afterwards
         yield narrowed
 
 

@@ -60,6 +60,10 @@ def test_the_copy_gives_the_verdict_of_the_model_and_draws_nothing(checked, monk
     assert bool(findings(narrow)[1]) == (family not in ("gpt2", "roberta"))
 
 
+def test_an_encoder_that_was_made_causal_has_a_copy_too(checked):
+    assert Actor(wide_model("roberta", is_decoder=False)).packs and checked == [48]
+
+
 def test_equal_configs_are_checked_once(checked):
     for seed, changes in enumerate([{}, {}, {"rms_norm_eps": 0.1}]):
         Actor(wide_model("llama", seed=seed, **changes))
