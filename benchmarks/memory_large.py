@@ -53,9 +53,9 @@ def main() -> None:
             config.save_pretrained(Path(folder, size))
         for size, trainer, ranks, settings in RUNS:
             model = str(Path(folder, size))
-            shared: dict[str, Any] = {"gradient_checkpointing": True} | (
-                {"reward": [model]} if trainer == "ppo" else {}
-            )
+            shared: dict[str, Any] = {"gradient_checkpointing": True, "micro_batch_tokens": 4096}
+            shared |= {"cache_tokens": 32768} if trainer in ("ppo", "grpo") else {}
+            shared |= {"reward": [model]} if trainer == "ppo" else {}
             needs = estimate_memory(trainer, model, ranks=ranks, gpu_gib=80, **shared, **settings)
             flags = " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in settings.items())
             cells = f"{needs.device_bytes / 2**30:.0f} | {needs.host_bytes / 2**30:.0f}"

@@ -60,7 +60,7 @@ class _Common(TypedDict, total=False):
     batch_size: int
     max_steps: int | None
     epochs: float | None
-    micro_batch_tokens: int
+    micro_batch_tokens: int | None
     max_grad_norm: float
     lr_schedule: Literal["constant", "linear", "cosine", "exponential", "noam"]
     warmup_steps: int
@@ -86,7 +86,7 @@ class _Common(TypedDict, total=False):
     router_aux_loss_coef: float | None
     pretrain: _Path | Module
     from_scratch: bool
-    gradient_checkpointing: bool
+    gradient_checkpointing: bool | None
     data: Data | None
     eval_data: Data | None
     resume_from: _Path | None

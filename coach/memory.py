@@ -9,11 +9,12 @@ from coach.algorithms.dpo import DPO
 from coach.config.base import suggestion
 from coach.config.model import loading_pretrain
 from coach.errors import CoachError
-from coach.jobs.dry_run import MemoryEstimate, estimate_of
-from coach.jobs.memory import Lengths, Machine, Workload
+from coach.jobs.dry_run import RunPlan
 from coach.jobs.settings import command_settings, load_algorithm
 from coach.plugins import is_plugin
 from coach.rewards.reward_set import RULES
+from coach.trainers.estimate import MemoryEstimate
+from coach.trainers.memory import Lengths, Machine
 
 __all__ = ["MemoryEstimate", "estimate_memory"]
 
@@ -29,7 +30,8 @@ def estimate_memory(
     """What each of `ranks` needs to train `pretrain`, on this machine or on GPUs of `gpu_gib`. No weights are read.
 
     `trainer` is a command's name or an algorithm. The keywords are that command's settings, and `row_tokens`,
-    `update_tokens`, `sampled_tokens` and `prefix_copies`, which a command takes from its data.
+    `update_tokens`, `sampled_tokens` and `prefix_copies`, which a command takes from its data. What they leave
+    automatic is chosen as in a run, and is in the result's `choices`.
     """
     lengths = Lengths(**{name: settings.pop(name) for name in Lengths.__dataclass_fields__ if name in settings})
     algorithm_class: Any = DPO if trainer == "agent" else load_algorithm(trainer)
@@ -39,6 +41,6 @@ def estimate_memory(
     unread = {"env": "unread"} if trainer == "agent" else {} if "env" in settings else {"data": ["unread"]}
     algorithm = algorithm_class(config := settings_class(**unread | settings, pretrain=str(pretrain)))
     reward_models = [spec for spec in settings.get("reward", ()) if spec not in RULES and not is_plugin(spec)]
-    workload = Workload(algorithm, config, trainer == "agent" or algorithm.rows == "prompts", reward_models, lengths)
+    plan = RunPlan(algorithm, config, trainer == "agent" or algorithm.rows == "prompts", reward_models, lengths)
     with loading_pretrain(config):
-        return estimate_of(workload, Machine.find(ranks, gpu_gib))
+        return plan.estimate(Machine.find(ranks, gpu_gib))

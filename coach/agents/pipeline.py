@@ -23,13 +23,14 @@ from coach.callbacks.base import Callback, CallbackHandler
 from coach.callbacks.logs import say
 from coach.callbacks.optional import load_callbacks
 from coach.config.base import PRIVATE
+from coach.config.model import loading_pretrain
 from coach.data.batching import drawn
 from coach.data.inputs import Data
 from coach.environments import load_environment
 from coach.environments.base import EnvironmentFactory
 from coach.environments.episode import Start
 from coach.errors import CoachError
-from coach.jobs.dry_run import check_memory, start_ranks
+from coach.jobs.dry_run import RunPlan, chosen_strategy, plan_memory, start_ranks
 from coach.jobs.job import data_of
 from coach.models import adapter, load_tokenizer, loading, origin
 from coach.runs import files
@@ -38,9 +39,11 @@ from coach.runs.report.page import REPORT, write_own_report
 from coach.runs.settings import shown
 from coach.strategies import Strategy, signals
 from coach.strategies.prepared import PreparedModel
+from coach.trainers import choosing
 from coach.trainers.identity import CONFIG, code_identity, digest
+from coach.trainers.memory import Machine
 from coach.trainers.messages import resume_hint
-from coach.trainers.migration import with_stored_defaults
+from coach.trainers.migration import stored_record, with_stored_defaults
 from coach.watchdog import set_kill_note
 
 _CALLBACK_STATES = "callbacks.json"
@@ -70,21 +73,31 @@ class IPRPipeline:
         )
         tokenizer = load_tokenizer(config.pretrain, **config.source_options()) if tokenizer is None else tokenizer
         self._inputs = Inputs.read(make_env, data, config, self._world)
-        self.config = config
+        self.config, config = config, self._choose(config)
         self._folder = StageFolder(self._world, self._say)
         self._hooks = RoundHooks(callbacks, strategy)
         self._loader = ModelLoader(strategy, config)
         self._trainer = StageTrainer(strategy, self._loader, tokenizer, replace(config, report=False), callbacks)
         self._collector = TrajectoryCollector(strategy, self._inputs.make_agent_env, tokenizer, config, self._say)
 
+    def _choose(self, config: IPRConfig) -> IPRConfig:
+        """The settings for the stages, with what is automatic chosen once for all of them."""
+        machine, record = Machine.of(self._world), self._world.once(lambda: stored_record(config))
+        with loading_pretrain(config):
+            estimate = RunPlan.of(DPO(config), config, self._world.size, {}).estimate(machine, record, self.strategy)
+        self._chosen = choosing.to_record(estimate, config)
+        self._announcement = list(choosing.announcement(estimate, config, (record or {}).get("chosen")))
+        values = choosing.chosen(estimate, config)
+        return config.with_defaults({name: value for name, value in values.items() if name != "strategy"})
+
     def __enter__(self) -> Self:
         strategy = self.strategy
-        resolved = {"seed": strategy.seed, "strategy": strategy.name, "precision": strategy.precision}
+        resolved = {"seed": strategy.seed, "precision": strategy.precision}
         output = self.config.output or strategy.new_run_folder("agent")
         self.config = replace(self.config, output=output)
-        settings = asdict(self.config) | resolved
+        settings = {"strategy": strategy.name} | asdict(self.config) | resolved
         self._card = Card.of(settings, {"trainer": type(self).__name__}, self.config.pretrain)
-        self._folder.open(self.config, settings, self._contents)
+        self._folder.open(self.config, settings, self._contents, self._chosen)
         return self
 
     def _contents(self) -> Row:
@@ -126,7 +139,7 @@ class IPRPipeline:
     def _run(self) -> Row:
         with self._hooks.running(self.config):
             if not self._folder.has(f"round-{self.config.rounds}/test.json"):
-                self._say(self._opening())
+                self._say("\n".join([self._opening(), *self._announcement]))
             for number in range(self.config.rounds + 1):
                 if not self._folder.has(f"round-{number}/test.json"):
                     if number and self._hooks.stopped():
@@ -383,5 +396,7 @@ def pipeline_for(settings: AgentCommand) -> tuple[IPRPipeline, list[str]]:
     """The pipeline of `coach agent`, once its checks have passed, and a dry run's report."""
     strategy, callbacks = start_ranks(settings), load_callbacks(settings)
     make_env = load_environment(str(settings.env), **settings.env_args)
-    pipeline = IPRPipeline(strategy, make_env, settings, data=data_of(settings, "data", {}), callbacks=callbacks)
-    return pipeline, check_memory(DPO(settings), settings, strategy.world, {})
+    stored = with_stored_defaults(settings)
+    estimate, report = plan_memory(DPO(stored), stored, strategy.world, {})
+    strategy, data = chosen_strategy(strategy, estimate), data_of(settings, "data", {})
+    return IPRPipeline(strategy, make_env, settings, data=data, callbacks=callbacks), report

@@ -35,10 +35,17 @@ class StageFolder:
     def __init__(self, world: World, say: Callable[[str], None]) -> None:
         self._world, self._say, self._is_open = world, say, False
 
-    def open(self, config: IPRConfig, settings: Mapping[str, Any], contents: Callable[[], Mapping[str, Any]]) -> None:
+    def open(
+        self,
+        config: IPRConfig,
+        settings: Mapping[str, Any],
+        contents: Callable[[], Mapping[str, Any]],
+        chosen: Mapping[str, Any],
+    ) -> None:
         """Lock the folder and write the settings, unless it holds something else.
 
-        `contents` gives fingerprints of what the settings only name, such as the data.
+        `contents` gives fingerprints of what the settings only name, such as the data. `chosen` has the values of the
+        automatic settings.
         """
         self.path, self._run = Path(str(config.output)), RunFolder(str(config.output))
         try:
@@ -46,7 +53,7 @@ class StageFolder:
             identity = {"trainer": "IPRPipeline", "version": VERSION} | without_paths(settings, _FREE)
             identity = as_stored(identity | dict(contents()))
             check_ranks_agree(identity | {"rounds": config.rounds}, self._world)
-            self._world.once(lambda: self._start(config, settings, identity))
+            self._world.once(lambda: self._start(config, settings, identity, chosen))
         except BaseException:
             self.close()
             raise
@@ -61,7 +68,9 @@ class StageFolder:
         """Record that a callback let no round follow this one."""
         self._world.once(lambda: self._run.note_end(last_round, early=True))
 
-    def _start(self, config: IPRConfig, settings: Mapping[str, Any], identity: dict[str, Any]) -> None:
+    def _start(
+        self, config: IPRConfig, settings: Mapping[str, Any], identity: dict[str, Any], chosen: Mapping[str, Any]
+    ) -> None:
         done, changed = len(list(self.path.glob("round-*/test.json"))) - 1, {}
         if (record := self._run.record()) is None:
             files.remove(self.path / "experts.json")  # an aborted start may have left it, with other settings
@@ -82,7 +91,8 @@ class StageFolder:
         if changed or record is None:
             files.remove(self.path / _PARTS)
         # A resume cuts the log after the step that it is given. This log is written whole with each report.
-        self._run.start(settings, (record or {}) | {"identity": identity}, 2**63, changed, {"round": done + 1})
+        record = (record or {}) | {"identity": identity, "chosen": chosen}
+        self._run.start(settings, record, 2**63, changed, {"round": done + 1})
 
     def has(self, name: str) -> bool:
         """Whether the file or folder `name` is there."""

@@ -12,6 +12,7 @@ from coach.config.model import source_of
 from coach.config.rollouts import EpisodeConfig, SamplingConfig, ScoringConfig
 from coach.data import Rows, load_groups, load_prompts, sources
 from coach.data.inputs import Data
+from coach.downloads import downloading
 from coach.environments import evaluate_episodes
 from coach.errors import CoachError
 from coach.jobs.job import load_env
@@ -207,6 +208,7 @@ def _load_embedder(name: str, device: str) -> Any:
     except ImportError as error:
         raise CoachError(f"embedding_model needs `pip install sentence-transformers` ({error})") from error
     try:
-        return SentenceTransformer(name, device=device, trust_remote_code=source_of(name).trust_remote_code)
+        with downloading(name, "SentenceTransformer"):
+            return SentenceTransformer(name, device=device, trust_remote_code=source_of(name).trust_remote_code)
     except (OSError, ValueError) as error:
         raise CoachError(f"cannot load the embedding model {name!r}: {error}") from error

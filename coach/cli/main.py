@@ -1,9 +1,11 @@
 """`coach COMMAND`: parses the command's settings and runs it."""
 
 import argparse
+import gc
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coach.cli import terminal
@@ -63,7 +65,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     terminal.escape_unencodable_output()
     name = _command_name(argv[0] if argv else "--help")
     terminal.set_up_warnings()
-    settings_class, algorithm = settings_of(name, argv[1:])
+    with _importing("torch"):
+        settings_class, algorithm = settings_of(name, argv[1:])
     description = algorithm.__doc__ if algorithm and name == "train" else None
     settings = parse_settings(
         settings_class, argv[1:], prog=f"coach {name}", description=description or COMMANDS[name].summary
@@ -71,8 +74,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     sys.excepthook = terminal.show_traceback
     from coach.runs.command import running  # its package is slow to import
 
+    with _importing("transformers"):
+        function = pkgutil.resolve_name(f"coach.cli.{COMMANDS[name].function}")
     with with_memory_advice(settings), loading_pretrain(settings), running(name):
-        pkgutil.resolve_name(f"coach.cli.{COMMANDS[name].function}")(*filter(None, [algorithm]), settings)
+        function(*filter(None, [algorithm]), settings)
+
+
+@contextmanager
+def _importing(module: str) -> Iterator[None]:
+    """Around the first import of `module`. Its objects last as long as the process, so collections only cost time."""
+    if module in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def settings_of(name: str, argv: Sequence[str] = ()) -> tuple[type[Config], "type[Algorithm[Any]] | None"]:

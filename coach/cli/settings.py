@@ -8,7 +8,6 @@ from coach.config.data import DataConfig, SupervisedDataConfig
 from coach.config.model import ExportDtype, SourceConfig
 from coach.config.rollouts import EnvironmentConfig, EpisodeConfig, RewardConfig, SamplingConfig, WaitConfig
 from coach.config.strategy import Precision, StrategyConfig
-from coach.config.training import TrainConfig
 from coach.errors import CoachError
 
 
@@ -79,8 +78,8 @@ class EvalCommand(InferenceCommand, EnvironmentConfig, EpisodeConfig, RewardConf
     embedding_model: str | None = None
     """Measure the cosine similarity of sampled responses and the data's, under this sentence-transformers model."""
 
-    micro_batch_tokens: int = TrainConfig.micro_batch_tokens
-    """For the loss and the accuracy: the most tokens in one forward pass. It changes memory and speed only."""
+    micro_batch_tokens: int | None = None
+    """For the loss and the accuracy: the most tokens in one forward pass. By default the fastest size that fits."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

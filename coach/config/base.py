@@ -80,6 +80,12 @@ class Config:
         vars(joined)["_explicit"] = vars(self)["_explicit"].union(keywords)
         return joined
 
+    def with_defaults(self, values: Mapping[str, Any]) -> Self:
+        """These settings with `values`. Unlike `replace`, it remembers which of the others were given."""
+        changed = replace(self, **values)
+        vars(changed)["_explicit"] = vars(self)["_explicit"]
+        return changed
+
     def part(self, kind: type[C], **changes: Any) -> C:
         """The settings that the class `kind` has too, with `changes`."""
         return kind(**shared_values(self, kind) | changes)

@@ -132,8 +132,9 @@ class ModelConfig(TuningConfig, SourceConfig):
     from_scratch: bool = False
     """Start from random weights, drawn from the seed. pretrain then needs only a config and a tokenizer."""
 
-    gradient_checkpointing: bool = False
-    """Compute each layer's activations again in the backward pass, to save memory."""
+    gradient_checkpointing: bool | None = None
+    """Compute each layer's activations again in the backward pass, to save memory. By default, only if the run needs
+    that to fit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -145,7 +146,7 @@ class ModelConfig(TuningConfig, SourceConfig):
         optional = {name: getattr(self, name) for name in ("from_scratch", "quantize", "router_aux_loss_coef")}
         options = {name: value for name, value in optional.items() if value is not None and value is not False}
         options |= self.source_options()
-        return shared_values(self, LoraConfig) | options | {"checkpoint": self.gradient_checkpointing}
+        return shared_values(self, LoraConfig) | options | {"checkpoint": bool(self.gradient_checkpointing)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,7 @@ class StrategyConfig(Config):
     """Strategy and precision."""
 
     strategy: StrategyName = "auto"
-    """Where the weights live. auto is naive for one process and ddp for several."""
+    """Where the weights live. auto is naive for one process, and for several ddp if that fits, and otherwise fsdp."""
 
     precision: Precision = "auto"
     """The type that models compute in; master weights are fp32. auto is bf16 where the hardware has it and
@@ -95,17 +95,13 @@ class StrategyConfig(Config):
         self.check_positive("timeout")
         if self.strategy == "colossalai_gemini" and self.precision == "fp32":
             raise CoachError("Gemini has no fp32 mode: use bf16 or fp16, or another strategy")
-        self.offloaded(1)  # refuses parts that the strategy cannot offload
+        offloaded_parts(self.strategy_name(1), self.offload_parts)  # refuses parts that the strategy cannot offload
 
     def strategy_name(self, ranks: int) -> str:
-        """What `strategy` means on so many ranks."""
+        """What `strategy` means on so many ranks, before it is known what fits."""
         if self.strategy != "auto":
             return self.strategy
         return "ddp" if ranks > 1 else "naive"
-
-    def offloaded(self, ranks: int) -> frozenset[str]:
-        """The parts that go to the host."""
-        return offloaded_parts(self.strategy_name(ranks), self.offload_parts or self.offload)
 
 
 def offloaded_parts(strategy: str, offload: Offload) -> frozenset[Offloadable]:
@@ -128,7 +124,7 @@ class DryRunConfig(Config):
     """Whether the run fits."""
 
     dry_run: bool = False
-    """Check the data and the settings, print the memory that each rank needs, and stop. No weights are loaded."""
+    """Check the data and the settings, print the memory and disk that a run needs, and stop before loading."""
 
     dry_run_ranks: int | None = None
     """The number of ranks that a dry run plans for. By default, those that were started."""

@@ -34,8 +34,9 @@ class TrainConfig(DataConfig, ExportConfig):
     epochs: float | None = None
     """Passes over the data, if there is no max_steps. By default, 1."""
 
-    micro_batch_tokens: int = 4096
-    """The most tokens in one forward pass. A longer row goes alone. It changes memory and speed only."""
+    micro_batch_tokens: int | None = None
+    """The most tokens in one forward pass. A longer row goes alone. By default the fastest size that fits. It changes
+    memory, speed and rounding only."""
 
     max_grad_norm: float = 1.0
     """Each model's gradient is scaled down to this norm. 0 turns clipping off."""

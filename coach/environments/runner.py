@@ -93,6 +93,10 @@ class EpisodeRunner:
         self._report(episodes)
         return self._scored(episodes)
 
+    def limit_cache(self, tokens: int) -> None:
+        """Sample with at most so many tokens in the key-value cache from now on."""
+        self._config = self._config.with_defaults({"cache_tokens": tokens})
+
     def close(self) -> None:
         """Close the environments."""
         self._pool.close()

@@ -1,30 +1,20 @@
-"""Whether a run fits in memory, and which settings would make it: `--dry_run`, and the check before a real run."""
+"""Planning a run's memory before it loads anything: `--dry_run`, the check before a real run, and what would fit."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+
+import torch
 
 from coach.algorithms import Algorithm
 from coach.config.model import TuningConfig
+from coach.config.strategy import offloaded_parts
 from coach.data import Group, Prompt, Rows
 from coach.errors import CoachError
-from coach.jobs.memory import (
-    AFTER_LOADING,
-    ALWAYS,
-    GIB,
-    LOADING,
-    SAMPLING,
-    Lengths,
-    Machine,
-    MemoryFormulas,
-    Model,
-    Part,
-    Workload,
-)
+from coach.jobs.disk import DiskEstimate
 from coach.jobs.models import plan_models
 from coach.jobs.settings import TrainCommand
 from coach.models import adapter, families, loading, quantize
@@ -33,80 +23,87 @@ from coach.rewards.models import is_classifier
 from coach.strategies import Strategy, make_strategy
 from coach.strategies.base import lora_warnings, offload_warnings
 from coach.strategies.world import World
-
-_ROWS_MEASURED = 1000
-
-ERROR = 0.25
-"""The share of an estimate that may not be needed after all."""
+from coach.trainers import choosing
+from coach.trainers.estimate import ERROR, MemoryEstimate
+from coach.trainers.memory import GIB, SAMPLING, Lengths, Machine, Model, Workload, measured_rows
+from coach.trainers.migration import is_from_first_release, stored_record
 
 
 @dataclass(frozen=True)
-class MemoryEstimate:
-    """What each rank needs. Its text is a table by part."""
+class RunPlan:
+    """A run as its settings describe it, before any model is loaded."""
 
-    workload: Workload
-    machine: Machine
-    models: list[Model]
-    parts: list[Part]
+    algorithm: Algorithm[Any]
+    settings: Any
+    samples: bool
+    """Whether the actor writes responses."""
+    reward_models: Sequence[str]
+    lengths: Lengths
+    sizes: dict[str, Sizes] = field(default_factory=dict)
+    """Those of the models that were measured so far. Variants of a plan share them."""
 
-    @property
-    def device_bytes(self) -> int:
-        """A rank's peak on the device that it computes on. On a CPU that is all its memory."""
-        return self._peak(part for part in self.parts if not self._apart(part))[0]
+    @classmethod
+    def of(
+        cls,
+        algorithm: Algorithm[Any],
+        settings: Any,
+        ranks: int,
+        data: Mapping[str, Rows[Any] | None],
+        reward_models: Sequence[str] = (),
+    ) -> "RunPlan":
+        """Without `data`, the run plays episodes."""
+        config, rows = loading.load_config(settings.pretrain), data.get("data")
+        if not settings.from_scratch:
+            quantize.check_quantization(settings.pretrain, config, {})
+        if rows:
+            _check_ids(rows, settings.pretrain, config.get_text_config().vocab_size)
+        # A pipeline plays as many episodes at once as it may, whatever the size of its training batches.
+        tasks = ranks * settings.parallel_episodes // settings.num_samples + 1 if hasattr(settings, "rounds") else None
+        limit, eval_rows = families.position_limit(config), len(data.get("eval_data") or ())
+        lengths = Lengths.of(settings, rows, eval_rows, limit, tasks, families.packs(config))
+        return cls(algorithm, settings, rows is None or isinstance(rows[0], Prompt), reward_models, lengths)
 
-    @property
-    def host_bytes(self) -> int:
-        """A rank's peak in the host's memory, beside a GPU. 0 without one."""
-        return self._peak(filter(self._apart, self.parts))[0]
+    def estimate(
+        self, machine: Machine, record: Mapping[str, Any] | None = None, strategy: Strategy | None = None
+    ) -> "RunEstimate":
+        """Under the fastest choices that fit, or those in the `record` of a run to resume. A `strategy` is kept."""
+        settings, fixed = self.settings, choosing.given(self.settings)
+        if strategy:
+            fixed["strategy"], placement = strategy.name, (strategy.precision, strategy.offloaded)
+        else:
+            placement = settings.precision, settings.offload_parts or settings.offload
+            if record and is_from_first_release(record["identity"]):
+                fixed["strategy"] = settings.strategy_name(machine.ranks)
+        workload = Workload(self._models(), self.samples, self.lengths, *placement)
+        choices = choosing.choose(workload, machine, fixed, (record or {}).get("chosen")).choices
+        return RunEstimate(workload, machine, choices, self)
 
-    @property
-    def fits(self) -> bool:
-        """Whether the estimate is within the memory that there is."""
-        return self.load() <= 1
+    def _models(self) -> list[Model]:
+        models: list[Model] = []
+        for spec in plan_models(self.algorithm, self.settings, self.reward_models):
+            if not (spec.copies_actor and models[0].sizes.holds_reference):
+                sizes = self._sizes(spec.source, spec.options, spec.kind == "actor")
+                checkpoints = getattr(self.settings, f"{spec.role}_gradient_checkpointing", None)
+                gives_logits = getattr(self.algorithm.models[spec.role], "same_vocabulary", False)
+                trains, random = spec.optimizer is not None, bool(spec.options.get("from_scratch"))
+                models.append(Model(spec.role, sizes, trains, checkpoints, random, gives_logits=gives_logits))
+        for number, name in enumerate(self.reward_models):
+            role = f"reward {number}" if number else "reward"
+            models.append(Model(role, self._sizes(name, {}, False), whole=is_classifier(name)))
+        return models
 
-    def demands(self) -> list[tuple[str, float, float]]:
-        """For each memory of known size: its name, the bytes needed in it, and those that it has."""
-        machine, ranks = self.machine, self.machine.ranks_on_host
-        hosted = [part for part in self.parts if part.on_host or machine.gpu_bytes is None]
-        together = self._peak(part if part.once else replace(part, bytes=part.bytes * ranks) for part in hosted)[0]
-        host = "the host" + (f", for its {ranks} ranks together" if ranks > 1 else "")
-        both = [("each GPU", self.device_bytes, machine.gpu_bytes), (host, together, machine.host_bytes)]
-        return [(name, needed, there) for name, needed, there in both if there is not None]
+    def _sizes(self, name: str, options: Mapping[str, Any], actor: bool) -> Sizes:
+        tuning = TuningConfig(**{key: options[key] for key in TuningConfig.__dataclass_fields__ if key in options})
+        if (key := repr((name, tuning, actor))) not in self.sizes:
+            self.sizes[key] = sizes_of(name, tuning, actor=actor)
+        return self.sizes[key]
 
-    def load(self) -> float:
-        """The share that is needed of the fullest memory."""
-        return max((needed / there for _, needed, there in self.demands()), default=0)
 
-    def _apart(self, part: Part) -> bool:
-        return part.on_host and self.machine.gpu_bytes is not None
+@dataclass(frozen=True)
+class RunEstimate(MemoryEstimate):
+    """An estimate with the plan that it is for, from which others can be made under other settings."""
 
-    @staticmethod
-    def _peak(parts: Iterable[Part]) -> tuple[int, str]:
-        """The most that is held at one time, and that time."""
-        sums = {ALWAYS: 0.0, AFTER_LOADING: 0.0, LOADING: 0.0}
-        for part in parts:
-            sums[part.when] = sums.get(part.when, 0) + part.bytes
-        always, later = sums.pop(ALWAYS), sums[AFTER_LOADING]
-        totals = {when: size + (0 if when in (LOADING, AFTER_LOADING) else later) for when, size in sums.items()}
-        when = max(totals, key=totals.__getitem__)
-        return round(always + totals[when]), when
-
-    def __str__(self) -> str:
-        settings, machine, gpu = self.workload.settings, self.machine, self.machine.gpu_bytes is not None
-        where = f"{settings.strategy_name(machine.ranks)}, in {machine.precision(settings)}, on {machine.ranks} x "
-        lines = [f"GiB for each rank under {where}{'GPU' if gpu else 'CPU'}", ""]
-
-        def row(name: str, device: str, host: str, when: str) -> None:
-            lines.append(f"{name:<44}{device:>8}{f'{host:>8}' if gpu else ''}   {when}".rstrip())
-
-        row("part", "GPU" if gpu else "memory", "host", "when")
-        for part in self.parts:
-            size = f"{part.bytes / GIB:.2f}"
-            cells = ("", size) if self._apart(part) else (size, "")
-            row(f"{part.model}: {part.name}" if part.model else part.name, *cells, part.when)
-        when = self._peak(part for part in self.parts if not self._apart(part))[1]
-        row("peak", f"{self.device_bytes / GIB:.2f}", f"{self.host_bytes / GIB:.2f}", when)
-        return "\n".join(lines)
+    plan: RunPlan
 
 
 def start_ranks(settings: Any) -> Strategy:
@@ -114,102 +111,81 @@ def start_ranks(settings: Any) -> Strategy:
     return make_strategy(replace(settings, offload=False, offload_parts=[]) if settings.dry_run else settings)
 
 
-def check_memory(
+def chosen_strategy(first: Strategy, estimate: RunEstimate) -> Strategy:
+    """The strategy for a real run. The ranks met under the `first`, since choosing one takes them all."""
+    if (settings := estimate.plan.settings).dry_run or first.name == estimate.choices.strategy:
+        return first
+    with torch.random.fork_rng(devices=[]):  # a strategy seeds the generator, from which new weights are drawn
+        return make_strategy(replace(settings, strategy=estimate.choices.strategy))
+
+
+def plan_memory(
     algorithm: Algorithm[Any],
     settings: Any,
     world: World,
     data: Mapping[str, Rows[Any] | None],
     reward_models: Sequence[str] = (),
-) -> list[str]:
-    """On rank 0, a dry run's report. In a real run, refuse what cannot fit, and warn of what may not.
+) -> tuple[RunEstimate, list[str]]:
+    """The estimate with its choices, which all ranks share, and on rank 0 a dry run's report.
 
-    Without `data`, the run plays episodes.
+    In a real run, refuse what cannot fit, and warn of what may not. Without `data`, the run plays episodes.
     """
-    if not (settings.dry_run or settings.check_memory):
-        return []
-    samples = (rows := data.get("data")) is None or isinstance(rows[0], Prompt)
-    workload = Workload(algorithm, settings, samples, reward_models, _lengths(settings, rows))
-    estimate = estimate_of(workload, Machine.find(settings.dry_run_ranks or world.size, settings.dry_run_gpu_gib))
-    if "frozen" in settings.offload_parts and all(model.trains for model in estimate.models):
+    ranks, record = settings.dry_run_ranks or world.size, world.once(lambda: stored_record(settings))
+    is_here = ranks == world.size and not settings.dry_run_gpu_gib
+    machine = Machine.of(world) if is_here else Machine.find(ranks, settings.dry_run_gpu_gib)
+    estimate = RunPlan.of(algorithm, settings, ranks, data, reward_models).estimate(machine, record)
+    estimate = replace(estimate, choices=world.all_gather(estimate.choices)[0])
+    if "frozen" in settings.offload_parts and all(model.trains for model in estimate.workload.models):
         raise CoachError(
             "offload_parts names frozen, but this run has no reference or reward model. To offload the base weights "
             "under LoRA, name parameters instead, with the strategy fsdp"
         )
     if settings.dry_run:
-        reports = [f"{name}: {rows.report}" for name, rows in data.items() if rows]
-        return [] if world.rank else [*reports, str(estimate), "", *_notes(estimate), verdict(estimate)]
-    if cannot_fit(estimate):
+        return estimate, [] if world.rank else list(_report(estimate, data, (record or {}).get("chosen")))
+    if settings.check_memory and cannot_fit(estimate):
         more = "--dry_run shows the parts, and `--check_memory false` starts the run all the same"
         raise CoachError(f"{verdict(estimate)}\n{more}")
-    world.warn(*[] if estimate.fits else [verdict(estimate)])
-    return []
+    world.warn(*[verdict(estimate)] if settings.check_memory and not estimate.fits else [])
+    return estimate, []
 
 
-def estimate_of(workload: Workload, machine: Machine) -> MemoryEstimate:
-    """For the models that a run would load."""
-
-    def sizes(name: str, options: Mapping[str, Any], actor: bool) -> Sizes:
-        tuning = TuningConfig(**{key: options[key] for key in TuningConfig.__dataclass_fields__ if key in options})
-        if (key := repr((name, tuning, actor))) not in workload.sizes:
-            workload.sizes[key] = sizes_of(name, tuning, actor=actor)
-        return workload.sizes[key]
-
-    models: list[Model] = []
-    for spec in plan_models(workload.algorithm, workload.settings, workload.reward_models):
-        if not (spec.copies_actor and models[0].sizes.holds_reference):
-            measured, options = sizes(spec.source, spec.options, spec.kind == "actor"), spec.options
-            checkpoints, random = bool(options.get("checkpoint")), bool(options.get("from_scratch"))
-            gives_logits = getattr(workload.algorithm.models[spec.role], "same_vocabulary", False)
-            models.append(
-                Model(spec.role, measured, spec.optimizer is not None, checkpoints, random, False, gives_logits)
-            )
-    for number, name in enumerate(workload.reward_models):
-        models.append(
-            Model(f"reward {number}" if number else "reward", sizes(name, {}, False), whole=is_classifier(name))
-        )
-    return MemoryEstimate(workload, machine, models, MemoryFormulas(workload, machine).parts(models))
-
-
-def _lengths(settings: Any, data: Rows[Any] | None) -> Lengths:
-    """From rows spread over the data. Responses are taken to run to their limit."""
-    config = loading.load_config(settings.pretrain)
-    if not settings.from_scratch:
-        quantize.check_quantization(settings.pretrain, config, {})
-    limit, vocab = settings.max_length or families.position_limit(config), config.get_text_config().vocab_size
-    if data is None:  # episodes, of which only max_length says how long they get
-        return Lengths(settings.max_length or min(limit or 1, settings.micro_batch_tokens))
-    measured = data[:: max(1, len(data) // _ROWS_MEASURED)]
-    rows = [
-        [row.prefix, *(c.ids for c in row.continuations)] if isinstance(row, Group) else [row.ids] for row in measured
-    ]
-    if (highest := max(max(ids) for row in rows for ids in row)) >= vocab:
+def _check_ids(rows: Rows[Any], pretrain: str, vocab: int) -> None:
+    parts = (
+        [row.prefix, *(c.ids for c in row.continuations)] if isinstance(row, Group) else [row.ids]
+        for row in measured_rows(rows)
+    )
+    if (highest := max(max(ids) for row in parts for ids in row)) >= vocab:
         raise CoachError(
-            f"a row has the id {highest}, but {settings.pretrain} knows the ids 0 to {vocab - 1}: use its own "
+            f"a row has the id {highest}, but {pretrain} knows the ids 0 to {vocab - 1}: use its own "
             "tokenizer, or resize its embeddings for the added tokens"
         )
-    lengths, packs = [sum(map(len, row)) for row in rows], families.packs(config)
-    if isinstance(measured[0], Group):
-        copied = sum(len(row.prefix) * len(row.continuations) for row in measured if len(row.continuations) > 1)
-        return Lengths(max(lengths), round(settings.batch_size * fmean(lengths)), None, packs * copied / sum(lengths))
-    prompt, responses = fmean(lengths), settings.batch_size * settings.num_samples
-    lengths = [length + settings.room_after(length, limit) for length in lengths]
-    in_update, mean = min(responses, getattr(settings, "mini_batch_size", responses)), fmean(lengths)
-    copies = prompt / (prompt / settings.num_samples + mean - prompt) if packs and settings.num_samples > 1 else 0
-    return Lengths(max(lengths), round(in_update * mean), round(responses * mean), copies)
 
 
-def _notes(estimate: MemoryEstimate) -> list[str]:
-    settings, machine = estimate.workload.settings, estimate.machine
-    strategy, device = settings.strategy_name(machine.ranks), "cuda" if machine.gpu_bytes else "cpu"
+def _report(
+    estimate: RunEstimate, data: Mapping[str, Rows[Any] | None], stored: choosing.Values | None
+) -> Iterator[str]:
+    settings, rows = estimate.plan.settings, data.get("data")
+    yield from (f"{name}: {rows.report}" for name, rows in data.items() if rows)
+    yield from choosing.announcement(estimate, settings, stored)
+    yield from (str(estimate), "", *_notes(estimate), verdict(estimate))
+    evaluates = rows is None or bool(data.get("eval_data"))
+    yield str(DiskEstimate.of(settings, estimate.workload.models, len(rows) if rows else None, evaluates))
+
+
+def _notes(estimate: RunEstimate) -> list[str]:
+    settings, machine, actor = estimate.plan.settings, estimate.machine, estimate.workload.models[0]
+    strategy, device = estimate.choices.strategy, "cuda" if machine.gpu_bytes else "cpu"
     notes = offload_warnings(strategy, settings.offload_parts or settings.offload, device)
     if settings.lora_rank or adapter.is_adapter(settings.pretrain):
-        notes += lora_warnings(strategy, machine.ranks, "parameters" in settings.offloaded(2))
+        notes += lora_warnings(
+            strategy, machine.ranks, "parameters" in offloaded_parts(strategy, estimate.workload.offload)
+        )
     if estimate.workload.samples:
         notes.append("to sample, each rank needs the whole actor in the working precision and its cache on its device")
     if machine.gpu_bytes:
         notes.append("the figures for a GPU are calculated, and have not been compared with a run on one")
     folder = Path(settings.pretrain)
-    if folder.is_dir() and not estimate.models[0].random and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+    if folder.is_dir() and not actor.random and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
         notes.append(f"{folder} has no weights, so a real run needs --from_scratch")
     return [f"Note: {note}." for note in notes]
 
@@ -219,9 +195,9 @@ def cannot_fit(estimate: MemoryEstimate) -> bool:
     return estimate.load() * (1 - ERROR) > 1
 
 
-def verdict(estimate: MemoryEstimate) -> str:
+def verdict(estimate: RunEstimate) -> str:
     """How the estimate compares with the memory that there is. For a run that does not fit, what would."""
-    outcome = "cannot fit" if cannot_fit(estimate) else "may not fit" if estimate.load() > 1 - ERROR else "fits"
+    outcome = "cannot fit" if cannot_fit(estimate) else "may not fit" if estimate.excess() else "fits"
     needs = [f"{need / GIB:.1f} of {there / GIB:.1f} GiB on {name}" for name, need, there in estimate.demands()]
     lines = [f"This run {outcome}: it needs about {', and '.join(needs) or 'what the table says'}."]
     if not estimate.fits:
@@ -236,17 +212,20 @@ def _sampling_bytes(estimate: MemoryEstimate) -> float:
     return sum(part.bytes for part in estimate.parts if part.when == SAMPLING)
 
 
-def _remedies(estimate: MemoryEstimate) -> Iterator[str]:
+def _remedies(estimate: RunEstimate) -> Iterator[str]:
     """The fewest changes that keep what is learned, then those with LoRA, with QLoRA, and with more GPUs."""
-    workload, machine, row_tokens = estimate.workload, estimate.machine, estimate.workload.lengths.row_tokens
-    settings = workload.settings
-    free = {
+    plan, machine, choices = estimate.plan, estimate.machine, estimate.choices
+    settings, row_tokens = plan.settings, plan.lengths.row_tokens
+    leaner = {
         "gradient_checkpointing": True,
-        "micro_batch_tokens": min(settings.micro_batch_tokens, max(row_tokens, 1024)),
-        **({"cache_tokens": min(settings.cache_tokens or 32768, max(row_tokens, 8192))} if workload.samples else {}),
-        "precision": "bf16" if machine.precision(settings) == "fp32" else settings.precision,
+        "micro_batch_tokens": min(choices.micro_batch_tokens, max(row_tokens, 1024)),
+        **({"cache_tokens": min(choices.cache_tokens, max(row_tokens, 8192))} if plan.samples else {}),
         "strategy": "fsdp",
     }
+    # What is automatic has been tried already. On one GPU, only FSDP can offload the weights.
+    tried = set(choosing.automatic(settings)) - ({"strategy"} if machine.ranks == 1 else set())
+    free = {name: value for name, value in leaner.items() if name not in tried}
+    free |= {"precision": "bf16"} if machine.precision(settings.precision, choices.strategy) == "fp32" else {}
     offload = {"offload": True} if machine.gpu_bytes and not settings.offload_parts else {}
     lora = {"lora_rank": settings.lora_rank or 16}
     qlora = lora | {
@@ -255,16 +234,16 @@ def _remedies(estimate: MemoryEstimate) -> Iterator[str]:
     }
 
     def first(where: Machine, fixed: dict[str, Any], optional: dict[str, Any]) -> str | None:
-        for changes in _choices(settings, fixed, optional):
+        for changes in _changes(settings, fixed, optional):
             with suppress(CoachError):  # settings that do not go together
-                if (other := estimate_of(replace(workload, settings=replace(settings, **changes)), where)).fits:
+                if (other := replace(plan, settings=replace(settings, **changes)).estimate(where)).fits:
                     gpus = [] if where is machine else [f"{where.ranks} GPUs"]
                     return f"  {' '.join(gpus + _flags(changes))}   ({_for_each_rank(other)})"
         return None
 
     found = [first(machine, fixed, free | offload) for fixed in ({}, lora, qlora)]
     larger = (replace(machine, ranks=machine.ranks * 2**power) for power in range(1, 8) if machine.gpu_bytes)
-    found.append(next(filter(None, (first(where, {"strategy": "fsdp"}, free) for where in larger)), None))
+    found.append(next(filter(None, (first(where, {}, free) for where in larger)), None))
     yield from dict.fromkeys(filter(None, found))
 
 
@@ -273,7 +252,7 @@ def _for_each_rank(estimate: MemoryEstimate) -> str:
     return f"{estimate.device_bytes / GIB:.1f} GiB for each rank{host}"
 
 
-def _choices(settings: TrainCommand, fixed: dict[str, Any], free: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _changes(settings: TrainCommand, fixed: dict[str, Any], free: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The changes `fixed` with ever more of those in `free`."""
     names = [name for name, value in free.items() if value != getattr(settings, name) and name not in fixed]
     needed = {name: value for name, value in fixed.items() if value != getattr(settings, name)}

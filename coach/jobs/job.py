@@ -19,7 +19,7 @@ from coach.environments import load_environment
 from coach.environments.base import EnvironmentFactory
 from coach.environments.tools import ToolSettings
 from coach.errors import CoachError
-from coach.jobs.dry_run import check_memory, start_ranks
+from coach.jobs.dry_run import chosen_strategy, plan_memory, start_ranks
 from coach.jobs.models import check_vocabulary, load_models, plan_models
 from coach.jobs.older_data import with_resume_advice
 from coach.jobs.settings import OnlineCommand, TrainCommand, name_of
@@ -90,7 +90,8 @@ class Job:
             elif isinstance(settings, OnlineCommand):
                 rewards = load_rewards(self._rewards, strategy=strategy, label=settings.reward_label)
                 options = {"reward": rewards, "reward_weights": settings.reward_weights}
-            first, *others = plan_models(self._algorithm, settings, self._reward_models)
+            chosen = replace(settings, gradient_checkpointing=self._checkpointing)
+            first, *others = plan_models(self._algorithm, chosen, self._reward_models)
             if first.kind == "actor":
                 stop_ids = Encoder(self._tokenizer, settings).stop_ids if self.is_chat else ()
                 first = replace(first, options=first.options | {"stop_ids": stop_ids})
@@ -145,7 +146,11 @@ class Job:
             named = [spec for spec in self._rewards if isinstance(spec, str)]
             self._reward_models = model_rewards(replace(self.settings, reward=named, reward_weights=[]))
         data = {"data": self._data, "eval_data": self._eval_data}
-        self.dry_run_report = check_memory(self._algorithm, self.settings, world, data, self._reward_models)
+        estimate, self.dry_run_report = plan_memory(self._algorithm, self.settings, world, data, self._reward_models)
+        self._checkpointing, first = estimate.choices.gradient_checkpointing, self.strategy
+        self.strategy = chosen_strategy(first, estimate)
+        if self._env and self._reward_models and self.strategy is not first:  # the environment holds those models
+            self._env = load_env(settings, self.strategy, self._tokenizer, self._objects.settings)
 
     def _read(self, settings: TrainCommand) -> tuple[Rows[Any], Rows[Any] | None]:
         data, eval_data = (data_of(settings, name, self._objects.settings) for name in ("data", "eval_data"))

@@ -1,6 +1,7 @@
 """How large a model is, worked out from its config alone."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ class Sizes:
     frozen: int
     """Without the quantised weights."""
     quantized: int
+    adapted: bool
+    """Whether it has LoRA adapters."""
     holds_reference: bool
     largest: int
     """The largest weight."""
@@ -50,41 +53,74 @@ class Sizes:
         return self.trained + self.frozen + self.quantized
 
 
+_architectures: dict[tuple[type, str], dict[str, Any]] = {}
+
+
 def sizes_of(name: str | Path, settings: TuningConfig, *, actor: bool) -> Sizes:
     """The sizes of an actor, or of a critic or reward model, from `name`. Settings that do not fit it are refused."""
     config, loaded = loading.load_config(name), adapter.is_adapter(name)
-    text, file_bytes = config.get_text_config(), getattr(config.dtype, "itemsize", 4)
+    file_bytes = getattr(config.dtype, "itemsize", 4)
     with torch.device("meta"):
         model = loading.from_config(config, language_model=actor)
-    layers = families.layers_of(families.text_body(model))
-    per_layer = [_count(layer.parameters()) for layer in layers]
-    fused = model._supports_sdpa and not families.needs_eager_attention(config)
+    architecture = _architecture(model, config)
+    _tune(model, TuningConfig(quantize=settings.quantize) if loaded else settings, frozen=loaded)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trained = adapter.read_weights(Path(name)) if loaded else trained
+    frozen = _count(parameter for parameter in model.parameters() if not parameter.requires_grad)
+    return _sizes(
+        model, {name: weight.numel() for name, weight in trained.items()}, frozen, actor, file_bytes, architecture
+    )
+
+
+def sizes_of_loaded(
+    model: PreTrainedModel, counts: Mapping[str, int], trained: Collection[str], *, actor: bool
+) -> Sizes:
+    """The sizes of a model whose weights may be split by now. `counts` has the values in each whole parameter."""
+    if (key := (type(model), repr(model.config.to_dict()))) not in _architectures:
+        with torch.device("meta"):  # adapters, quantisation and sharding have changed the modules of `model`
+            _architectures[key] = _architecture(type(model)(deepcopy(model.config)), model.config)
+    training = {name: counts[name] for name in trained}
+    return _sizes(model, training, sum(counts.values()) - sum(training.values()), actor, 4, _architectures[key])
+
+
+def _sizes(
+    model: PreTrainedModel,
+    trained: Mapping[str, int],
+    frozen: int,
+    actor: bool,
+    file_bytes: int,
+    architecture: Mapping[str, Any],
+) -> Sizes:
+    return Sizes(
+        trained=sum(trained.values()),
+        frozen=frozen,
+        quantized=sum(module.shape.numel() for module in model.modules() if isinstance(module, Nf4)),
+        adapted=any(".lora_" in name for name in trained),
+        holds_reference=bool(trained) and all(".lora_" in name for name in trained),
+        file_bytes=file_bytes,
+        logits=model.config.get_text_config().vocab_size if actor else 0,
+        **architecture,
+    )
+
+
+def _architecture(model: PreTrainedModel, config: PreTrainedConfig) -> dict[str, Any]:
+    """The fields of `Sizes` that no tuning changes, from a model as transformers builds it."""
+    text, layers = config.get_text_config(), families.layers_of(families.text_body(model))
+    fused = families.packs(config) or (model._supports_sdpa and not families.needs_eager_attention(config))
     # Backward keeps about the inputs and outputs of the linear layers, and more where blocks are not fused.
     kept_share = 0.9 if families.packs(config) and fusions.has_llama_blocks(model) else 1.25
-    shape = {
+    return {
         "largest": max(parameter.numel() for parameter in model.parameters()),
-        "layer": max(per_layer, default=0),
+        "layer": max((_count(layer.parameters()) for layer in layers), default=0),
         "rest": _count(model.parameters())
         - _count(p for layer in families.layers_of(model) for p in layer.parameters()),
         "experts": _count(getattr(*place) for place in families.expert_weights(model).values()),
         "layers": len(layers) or 1,
+        "width": families.hidden_width(config),
         "kept": round(kept_share * sum(_linear_activations(layer, text) for layer in layers or [model.base_model])),
         "score_heads": 0 if fused else getattr(text, "num_attention_heads", 0),
+        "cache": _cache_per_token(text, len(layers)),
     }
-    _tune(model, TuningConfig(quantize=settings.quantize) if loaded else settings, frozen=loaded)
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    trained = adapter.read_weights(Path(name)) if loaded else trained
-    return Sizes(
-        trained=_count(trained.values()),
-        frozen=_count(parameter for parameter in model.parameters() if not parameter.requires_grad),
-        quantized=sum(module.shape.numel() for module in model.modules() if isinstance(module, Nf4)),
-        holds_reference=bool(trained) and all(".lora_" in name for name in trained),
-        file_bytes=file_bytes,
-        width=families.hidden_width(config),
-        logits=text.vocab_size if actor else 0,
-        cache=_cache_per_token(text, len(layers)),
-        **shape,
-    )
 
 
 def _tune(model: PreTrainedModel, settings: TuningConfig, frozen: bool) -> None:

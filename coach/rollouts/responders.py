@@ -104,6 +104,10 @@ class Responder:
             by_prompt = [responses[start : start + size] for start in range(0, len(responses), size)]
             return self._scored(prompts, by_prompt, first_draw)
 
+    def limit_cache(self, tokens: int) -> None:
+        """Sample with at most so many tokens in the key-value cache from now on."""
+        self._config = self._config.with_defaults({"cache_tokens": tokens})
+
     def close(self) -> None:
         """It holds nothing that needs closing."""
 
@@ -188,6 +192,10 @@ class EpisodeResponder:
             episodes = self.runner.run(starts)
         with self.seconds.timing("reward"):
             return [sample_of(first_draw + index // self._size, episode) for index, episode in enumerate(episodes)]
+
+    def limit_cache(self, tokens: int) -> None:
+        """As a `Responder`'s."""
+        self.runner.limit_cache(tokens)
 
     def close(self) -> None:
         """Close the environments."""

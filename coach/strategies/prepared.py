@@ -18,6 +18,7 @@ from coach.models.scorer import Scorer
 from coach.models.transfer import plain_tensor
 from coach.strategies.adam import MOMENTS
 from coach.strategies.engine import Engine
+from coach.strategies.recovery import MemoryGuard
 from coach.strategies.world import World
 
 IDLE = [Group((0,), (Continuation.of((0,)),))]
@@ -191,7 +192,9 @@ def score(
 ) -> list[Tensor]:
     """The model's outputs for each continuation, on the CPU of every rank. Each rank computes its share."""
     micro_batches = my_micro_batches(model, groups, world, budget)
-    outputs = [(micro, model(micro.groups or IDLE, **options)) for micro in micro_batches]
+    guard = MemoryGuard([model], world, [(micro, False) for micro in micro_batches])
+    outputs = [guard.forward(lambda part: (part, model(part.groups or IDLE, **options)), m) for m in micro_batches]
+    guard.check()
     return _gather_rows(outputs, world, model.per_token)
 
 

@@ -140,7 +140,7 @@ class _Timesteps(RolloutSource):
         self._per_step = per_step = per_step or 1
         if not size and config.batch_size % per_step:
             raise CoachError(f"batch_size {config.batch_size} does not split into {per_step} update_timesteps")
-        self._step_size = size * per_step if size else config.batch_size
+        self.step_size = size * per_step if size else config.batch_size
         self._per_episode, self._episodes, self._in_episode = per_episode or per_step, episodes, False
         self.in_epochs = not (episodes or config.max_steps)
 

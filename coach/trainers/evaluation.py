@@ -19,7 +19,6 @@ from transformers import PreTrainedTokenizerBase
 from coach.algorithms.base import sum_per_completion
 from coach.config.data import DataConfig, SupervisedDataConfig
 from coach.config.rollouts import SamplingConfig, ScoringConfig
-from coach.config.training import TrainConfig
 from coach.data import Group, Prompt, Rows, load_groups, load_prompts
 from coach.data.inputs import Data
 from coach.data.summaries import MARK
@@ -34,6 +33,7 @@ from coach.rollouts.statistics import count_failures
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 from coach.strategies.prepared import PreparedModel, score, unwrap
+from coach.trainers.budgets import MicroBatchSize, scoring_size
 from coach.trainers.sources import readable, slices
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -53,15 +53,16 @@ def evaluate_loss(
     *,
     tokenizer: PreTrainedTokenizerBase,
     strategy: Strategy | None = None,
-    micro_batch_tokens: int = TrainConfig.micro_batch_tokens,
+    micro_batch_tokens: int | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """SFT's `loss`: the weighted negative log-likelihood of a trained token."""
     models = {"actor": actor}
     rows = _load(data, tokenizer, SupervisedDataConfig().with_keywords(settings), strategy, models, pairs=False)
+    size = scoring_size(micro_batch_tokens, models, rows, strategy)
     sums, counts = list[float](), list[int]()
     for groups in _in_slices(rows, models):
-        sums += (-_scores(actor, groups, strategy, micro_batch_tokens)).tolist()
+        sums += (-_scores(actor, groups, strategy, size)).tolist()
         counts += Batch(groups).lengths.tolist()
     return _with_intervals(loss=pooled_mean(sums, counts)) | {"rows": len(rows), "tokens": sum(counts)}
 
@@ -73,7 +74,7 @@ def evaluate_pairs(
     tokenizer: PreTrainedTokenizerBase,
     reference: Actor | PreparedModel | None = None,
     strategy: Strategy | None = None,
-    micro_batch_tokens: int = TrainConfig.micro_batch_tokens,
+    micro_batch_tokens: int | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """`accuracy` and `margin`, by a reward model's scores or by an actor's log-ratios to `reference`."""
@@ -81,12 +82,13 @@ def evaluate_pairs(
         raise CoachError("pair accuracy takes either a reward model alone, or a policy with a reference")
     models = {"reward": model} if reference is None else {"actor": model, "reference": reference}
     rows = _load(data, tokenizer, DataConfig().with_keywords(settings), strategy, models, pairs=True)
+    size = scoring_size(micro_batch_tokens, models, rows, strategy)
     margins: list[float] = []
     for groups in _in_slices(rows, models):
         if reference is None:
-            scores = _scores(model, [group.last_turns() for group in groups], strategy, micro_batch_tokens)
+            scores = _scores(model, [group.last_turns() for group in groups], strategy, size)
         else:
-            policy, frozen = (_scores(side, groups, strategy, micro_batch_tokens) for side in (model, reference))
+            policy, frozen = (_scores(side, groups, strategy, size) for side in (model, reference))
             scores = policy - frozen
         margins += (scores[0::2] - scores[1::2]).tolist()
     accuracy = proportion(float(wins(torch.tensor(margins)).sum()), len(rows))
@@ -173,9 +175,11 @@ def _in_slices(rows: Rows[Group], models: Mapping[str, Scorer | PreparedModel]) 
     return (readable(rows[numbers.start : numbers.stop], models) for numbers in slices(len(rows)))
 
 
-def _scores(model: Scorer | PreparedModel, groups: list[Group], strategy: Strategy | None, budget: int) -> Tensor:
+def _scores(
+    model: Scorer | PreparedModel, groups: list[Group], strategy: Strategy | None, size: MicroBatchSize
+) -> Tensor:
     """[completions] A reward model's scores, or an actor's log-likelihoods."""
-    outputs = torch.cat(score(model, groups, world_and_seed(strategy)[0], budget))
+    outputs = torch.cat(size.run(partial(score, model, groups, world_and_seed(strategy)[0])))
     if not outputs.isfinite().all():
         raise CoachError("the model's outputs are not finite: its weights are broken, or it needs bf16 or fp32")
     batch = Batch(groups)

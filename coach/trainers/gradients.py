@@ -16,6 +16,8 @@ from coach.errors import CoachError
 from coach.models.scorer import Routing
 from coach.models.transfer import to_device
 from coach.strategies.prepared import IDLE, PreparedModel, PreparedOptimizer, my_micro_batches
+from coach.strategies.recovery import MemoryGuard
+from coach.strategies.reference import Reference
 from coach.strategies.world import World
 from coach.watchdog import Wait
 
@@ -28,44 +30,64 @@ def run_objectives(
     world: World,
     budget: int,
     optimizer: PreparedOptimizer | None = None,
-    frozen: Mapping[str, Callable[..., Any]] | None = None,
+    frozen: Mapping[str, Reference] | None = None,
 ) -> dict[str, float]:
     """Each term's mean over the whole batch, and their weighted sum as `loss`. With `optimizer`, its gradient too.
 
-    `frozen` has the forward of each frozen model, by role. A mixture of experts adds its routers' auxiliary loss.
+    `frozen` has the frozen models by role. A mixture of experts adds its routers' auxiliary loss.
+    After `MicroBatchTooLarge` the gradients are zero on all ranks.
     """
+    frozen = frozen or {}
     work = [
         (split, micro)
-        for split in (_SplitObjective(objective, model, frozen or {}) for objective in objectives)
+        for split in (_SplitObjective(objective, model, frozen) for objective in objectives)
         for micro in my_micro_batches(model, split.objective.groups, world, budget, split.whole_groups)
     ]
     terms = {name: term for objective in objectives for name, term in objective.terms.items()}
-    failure: CoachError | None = None
+    errors: list[CoachError] = []
     sums = torch.zeros(len(terms) + 1, dtype=torch.float64, device=world.device)
+    others = [frozen[objective.frozen].model for objective in objectives if objective.frozen]
+    guard = MemoryGuard([model, *others], world, [(micro, split.whole_groups) for split, micro in work])
     routers = _RouterLoss(model, world, learning=optimizer is not None)
-    routers.look_ahead([partial(split.forward, micro) for split, micro in work], [micro for _, micro in work])
-    for number, (split, micro) in enumerate(work, 1):
-        more = optimizer is not None and number < len(work)
-        with model.engine.accumulating() if more else nullcontext(), torch.set_grad_enabled(optimizer is not None):
-            outputs, auxiliary = routers.forward(partial(split.forward, micro), micro)
+
+    def forward(split: _SplitObjective, micro: MicroBatch, **options: Any) -> Tensor:
+        return guard.forward(partial(split.forward, **options), micro)
+
+    def run(split: _SplitObjective, micro: MicroBatch, last: bool) -> None:
+        outputs, auxiliary = routers.forward(partial(forward, split, micro), micro)
+        # The empty sum is 0, but leads back to every parameter, so a rank without work joins in the backward pass.
+        loss = outputs[:0].sum() + auxiliary
+        with guard.catching(micro):
             try:
-                summands = split.loss(outputs, micro) if micro.groups and not failure else {}
+                summands = split.loss(outputs, micro) if micro.groups and not (errors or guard.failed) else {}
             except CoachError as error:  # a user's loss may fail on one rank, while the others wait in backward
-                failure, summands, sums[-1] = error, {}, 1
-            # The empty sum is 0, but leads back to every parameter, so a rank without work joins in the backward pass.
-            loss = outputs[:0].sum() + auxiliary
+                errors.append(error)
+                summands = {}
             for index, (name, term) in enumerate(terms.items()):
                 if name in summands:
                     mean = summands[name].sum() / term.count
                     sums[index] += mean.detach()
                     loss = loss + term.coefficient * mean if term.coefficient else loss
-            if optimizer is not None:
-                optimizer.backward(loss * world.data.size)  # the engines average over the ranks
+        if optimizer is not None:  # the engines average over the ranks
+            guard.backward(partial(optimizer.backward, loss * world.data.size), micro, last)
+
+    routers.look_ahead([partial(forward, split, micro) for split, micro in work], [micro for _, micro in work])
+    for number, (split, micro) in enumerate(work, 1):
+        more = optimizer is not None and number < len(work)
+        with model.engine.accumulating() if more else nullcontext(), torch.set_grad_enabled(optimizer is not None):
+            run(split, micro, last=not more)
+    if optimizer is not None:
+        guard.complete_backward(optimizer.backward, lambda: run(work[-1][0], MicroBatch(), last=True))
+    if errors or guard.failed:
+        sums[-1] = 1
     *totals, failures = world.data.all_reduce(sums).tolist()
     if failures:
+        if optimizer is not None:
+            optimizer.zero_grad()
         with world.failing_together():
-            if failure:
-                raise failure
+            if errors:
+                raise errors[0]
+        guard.check()
     means = dict(zip(terms, totals, strict=True)) | routers.metrics()
     weights = {name: term.coefficient for name, term in terms.items()} | {ROUTER_METRIC: model.router_aux_loss_coef}
     return {"loss": sum(weight * means[name] for name, weight in weights.items() if weight)} | means
@@ -84,7 +106,7 @@ def check_terms(objectives: Sequence[Objective], first_role: str) -> None:
 class _SplitObjective:
     """An objective whose inputs are cut up by continuation or by completion, for whichever micro-batch has those."""
 
-    def __init__(self, objective: Objective, model: PreparedModel, frozen: Mapping[str, Callable[..., Any]]) -> None:
+    def __init__(self, objective: Objective, model: PreparedModel, frozen: Mapping[str, Reference]) -> None:
         self.objective, self._model, self._frozen = objective, model, frozen
         self.whole_groups = objective.per == "completion"
         if not model.per_token and not self.whole_groups:
@@ -107,7 +129,7 @@ class _SplitObjective:
         objective, groups = self.objective, micro.groups or IDLE
         if from_logits := objective.from_logits:
             with torch.no_grad():
-                others = [self._frozen[objective.frozen](groups, lazy_logits=True)] if objective.frozen else []
+                others = [self._frozen[objective.frozen].forward(groups, lazy_logits=True)] if objective.frozen else []
 
             def reduce(logits: Tensor, positions: slice) -> Tensor:
                 chunks = (logits, *(other(positions) for other in others))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import MISSING, fields, replace
+from dataclasses import MISSING, fields
 from typing import Any, TypeVar
 
 from coach.config.base import shared_values
@@ -41,16 +41,21 @@ def is_from_first_release(identity: Mapping[str, Any]) -> bool:
     return "version" not in identity
 
 
+def stored_record(config: TrainConfig) -> dict[str, Any] | None:
+    """The content of run.json, if the `output` holds a run to resume."""
+    with suppress(CoachError):  # the run says what is wrong with its folder when it opens it
+        return RunFolder(config.output).record() if config.output else None
+    return None
+
+
 def with_stored_defaults(config: C) -> C:
     """`config`, with the defaults that the run in its `output` began with for the settings that were not given."""
-    record = None
-    with suppress(CoachError):  # the run says what is wrong with its folder when it opens it
-        record = RunFolder(config.output).record() if config.output else None
+    record = stored_record(config)
     defaults, current = defaults_of(record, config) if record else {}, _field_defaults(config)
     changes = {
         name: value for name, value in defaults.items() if name in current and getattr(config, name) == current[name]
     }
-    return replace(config, **changes) if changes else config
+    return config.with_defaults(changes) if changes else config
 
 
 def defaults_of(record: Mapping[str, Any], config: TrainConfig) -> dict[str, Any]:
@@ -59,6 +64,7 @@ def defaults_of(record: Mapping[str, Any], config: TrainConfig) -> dict[str, Any
         return record.get("defaults", {})
     # A rate that was not given was the full model's under LoRA too, and a failed episode had a reward.
     defaults = {name: stored[name] for name in ("lr", "sft_lr", "error_penalty") if name in stored}
+    defaults |= {"micro_batch_tokens": 4096, "cache_tokens": 32768, "gradient_checkpointing": False}
     if "max_new_tokens" in stored and not (stored["max_new_tokens"] or stored["max_length"]):
         defaults["max_new_tokens"] = 128
     if stored.get("lora_rank") and getattr(config, "lora_rank", 0):

@@ -49,7 +49,7 @@ class RolloutSource(Source):
         assert isinstance(trainer.algorithm, OnlineAlgorithm)
         self._algorithm, self._pad_token_id = trainer.algorithm, pad_token_id or 0
         self.maker = ExperienceMaker(trainer, self._sampler, reward, reward_weights, env)
-        self.limit, self._step_size = self.maker.limit, self._config.batch_size
+        self.limit = self.maker.limit
         reward_models = [reward.model for reward in self.maker.rewards if reward.model is not None]
         trainer.models |= {f"reward {n}" if n else "reward": model for n, model in enumerate(reward_models)}
         self._warnings = RolloutWarnings(self._algorithm.is_tie, isinstance(self._config, GroupConfig))
@@ -61,7 +61,7 @@ class RolloutSource(Source):
         config.check_use(env=self.maker.env is not None, evaluates=self.evaluates)
         world.warn(*check_rows(self.maker.rewards, {"data": self.data["data"], "eval_data": self.eval_rows}, config))
         for name in filter(config.is_set, self._algorithm.off_policy_settings):
-            if config.has_one_update(self._step_size):
+            if config.has_one_update(self.step_size):
                 world.warn(
                     f"{name} has no effect, since a step is one update: lower mini_batch_size or raise ppo_epochs"
                 )
@@ -69,7 +69,7 @@ class RolloutSource(Source):
     def batches(self) -> Iterator[Experience]:
         trainer, self._samples = self._trainer, list[Sample]()
         self.maker.seconds.clear()
-        rollouts = self._make_experience(self._step_size)
+        rollouts = self._make_experience(self.step_size)
         started = time.perf_counter()
         self.metrics = self._describe(self._samples) | {"tokens": sum(rollout.sample.length for rollout in rollouts)}
         self.metrics |= summarise_tokens(rollouts)
@@ -94,11 +94,15 @@ class RolloutSource(Source):
         return Evaluation(metrics, metrics["reward"], [sample_row(sample, kls.get(id(sample))) for sample in samples])
 
     def steps_for(self, draws: int) -> int:
-        return draws // self._step_size
+        return draws // self.step_size
+
+    def limit_cache(self, tokens: int) -> None:
+        self.maker.responder.limit_cache(tokens)
+        self.maker.evaluator.limit_cache(tokens)
 
     def settings(self) -> dict[str, Any]:
         names = getattr(self._config, "reward", [reward.name for reward in self.maker.rewards])
-        return {"reward": names, "reward_weights": self.maker.reward_weights, "batch_size": self._step_size}
+        return {"reward": names, "reward_weights": self.maker.reward_weights, "batch_size": self.step_size}
 
     def identity(self) -> Identity:
         env, config, world = self.maker.env, self._config, self._trainer.world
@@ -130,7 +134,7 @@ class RolloutSource(Source):
 
     def _steps(self) -> int:
         prompts = (self._config.epochs or 1) * len(self.streams["data"].rows)
-        return self._config.max_steps or math.ceil(prompts / self._step_size)
+        return self._config.max_steps or math.ceil(prompts / self.step_size)
 
     def _read(self, data: Any, eval_data: Any) -> tuple[Rows[Any], Rows[Any] | None]:
         if not isinstance(responder := self.maker.responder, EpisodeResponder):

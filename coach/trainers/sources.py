@@ -77,6 +77,8 @@ class Source(ABC):
         self.streams: dict[str, Stream[Any]] = {}
         self.eval_rows: Rows[Any] | None = None
         self.limit = trainer.position_limit
+        self.step_size = self._config.batch_size
+        """The rows or prompts in a step."""
         self.in_epochs = not self._config.max_steps
         """Whether the run's length follows from the number of rows."""
         self.metrics: dict[str, float] = {}
@@ -133,6 +135,10 @@ class Source(ABC):
     @abstractmethod
     def steps_for(self, draws: int) -> int:
         """How many steps it takes to draw so many rows."""
+
+    @abstractmethod
+    def limit_cache(self, tokens: int) -> None:
+        """Sample with at most so many tokens in the key-value cache from now on."""
 
     def settings(self) -> dict[str, Any]:
         """Settings whose values came from outside the config."""
@@ -227,6 +233,10 @@ class RowSource(Source):
         size, batch_size = len(self.streams["data"].rows), self._config.batch_size
         epochs, done = divmod(draws, size)
         return (epochs + 1) * math.ceil(size / batch_size) - math.ceil((size - done) / batch_size)
+
+    def limit_cache(self, tokens: int) -> None:
+        if self._responder:
+            self._responder.limit_cache(tokens)
 
     def _steps(self) -> int:
         per_epoch = math.ceil(len(self.streams["data"].rows) / self._config.batch_size)

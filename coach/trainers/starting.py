@@ -37,6 +37,10 @@ class Position:
     """For each model the updates that changed it, and those that were `skipped` for a gradient that is not finite."""
     offset: int = 0
     """The steps that do not count toward the epochs, since a fork took them on other rows."""
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """The values of the automatic settings, as in run.json."""
+    lowered: dict[str, int] = field(default_factory=dict)
+    """After running out of memory: `from` which micro_batch_tokens the run went `to` which."""
 
 
 class RunLength(Protocol):
@@ -178,7 +182,7 @@ class StartPlanner:
             position = self._recounted(position)
         end = self.length.last_step(position)
         if not self.config.output and end == position.step:  # this is how a run without a folder resumes
-            position.updates = before.updates
+            position.updates, position.lowered = before.updates, before.lowered
         elif end <= position.step:
             raise CoachError(
                 f"{source} is at step {position.step}, and this run ends at step {end}. With resume_from, steps are "

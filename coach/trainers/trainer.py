@@ -6,9 +6,10 @@ It also starts, saves and ends a run, whether at its last step, on request, by a
 import json
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
@@ -34,6 +35,7 @@ from coach.strategies.heartbeat import LostRank
 from coach.strategies.prepared import PreparedModel, score, unwrap
 from coach.strategies.reference import Reference
 from coach.trainers import messages
+from coach.trainers.budgets import Budgets
 from coach.trainers.gradients import ROUTER_METRIC, check_terms, run_objectives
 from coach.trainers.identity import (
     Identity,
@@ -102,6 +104,7 @@ class Trainer(Generic[C]):
         self._step_to_keep: int | None = None
         self._checkpoints_requested: set[Path | None] = set()
         self._wait_requested = False
+        self.budgets = Budgets(self)
         source = self._source_class or (RolloutSource if isinstance(algorithm, OnlineAlgorithm) else RowSource)
         self.source = source(self, **source_options)
 
@@ -178,10 +181,9 @@ class Trainer(Generic[C]):
         if role not in self.models:
             raise CoachError(f"this run has no model {role!r}: its roles are {', '.join(self.models)}")
         options |= {} if temperature == 1 else {"temperature": temperature}
-        model, work = self.models[role], (groups, self.world, self.config.micro_batch_tokens)
-        outputs = torch.cat(
-            self.frozen[role].score(*work, **options) if role in self.frozen else score(model, *work, **options)
-        )
+        model = self.models[role]
+        scoring = self.frozen[role].score if role in self.frozen else partial(score, model)
+        outputs = torch.cat(self.budgets.run(partial(scoring, groups, self.world, **options)))
         if per == "token" or not model.per_token:
             return outputs
         return sum_per_completion(outputs * (batch := Batch(groups)).weights, batch.lengths.tolist())
@@ -201,10 +203,9 @@ class Trainer(Generic[C]):
             by_role.setdefault(objective.role or first, []).append(objective)
         if unknown := by_role.keys() - self.optimizers.keys():
             raise CoachError(f"an objective is for {min(unknown)!r}, but what trains is {', '.join(self.optimizers)}")
-        frozen: dict[str, Callable[..., Any]] = {role: model.forward for role, model in self.frozen.items()}
         for role, group in by_role.items():
-            optimizer, budget = self.optimizers[role] if learn else None, self.config.micro_batch_tokens
-            means = run_objectives(self.models[role], group, self.world, budget, optimizer, frozen)
+            work = partial(run_objectives, self.models[role], group, self.world, frozen=self.frozen)
+            means = self.budgets.run(partial(work, optimizer=self.optimizers[role] if learn else None))
             means |= self._optimizer_step(role, means["loss"]) if learn else {}
             prefixed = () if role == first else ("grad_norm", "lr", ROUTER_METRIC)
             metrics |= {
@@ -434,6 +435,7 @@ class Trainer(Generic[C]):
             self._restore_results(previous)
             return False
         self._say(messages.opening(self, source.data, previous, start))
+        self._say(self.budgets.choose(previous))
         for line in messages.resume_hint(self.config.output):
             set_kill_note(line)
         return True
@@ -448,7 +450,9 @@ class Trainer(Generic[C]):
         settings = shared_values(config, type(config)) | self.source.settings()
         # A function's address differs between processes.
         settings |= {name: getattr(f, "__name__", type(f).__name__) for name, f in settings.items() if callable(f)}
-        settings |= {"seed": strategy.seed, "strategy": strategy.name, "precision": strategy.precision}
+        # A strategy of auto stays that, so that config.yaml suits other machines too.
+        settings |= {"seed": strategy.seed, "strategy": settings.get("strategy", strategy.name)}
+        settings |= {"precision": strategy.precision}
         identity = {"trainer": self.name} | identity_of(
             config, settings, self.source.data, self.models, self.optimizers
         )

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 
 from coach.cli.main import main
-from coach.jobs import memory
 from coach.models import RewardModel, loading
 from coach.strategies import NaiveStrategy
+from coach.trainers import memory
 from tests.tiny import tiny_model
 
 ROWS = {

@@ -145,7 +145,7 @@ python:
     - make_optimizer(model, config)
   coach.trainers:
     - "{SFT,RewardModel,DPO,PPO,GRPO,TRPA}Config(*, output=None, max_steps=None, epochs=None, batch_size=...,
-      lr_schedule='constant', micro_batch_tokens=4096, max_grad_norm=1)"
+      lr_schedule='constant', micro_batch_tokens=None, max_grad_norm=1)"
     - RewardModelConfig(*, center_coef=0)
     - DPOConfig(*, beta=0.1, loss="sigmoid", label_smoothing=0, sft_coef=0, sft_reduction="mean", cache_reference=False)
     - "{PPO,GRPO,TRPA}Config(*, num_samples=..., mini_batch_size=..., ppo_epochs=1, max_new_tokens=None, stop_strings=...)"
@@ -199,7 +199,7 @@ flags:
     {seed: 42, encoding: utf-8, columns: {}, chat_template: null, chat_template_kwargs: {}, system_prompt: null,
      prompt_file: null, max_length: null, max_prompt_length: null, max_rows: null, eval_ratio: null}
   sft rm dpo kto ppo grpo trpa distill agent eval generate: {precision: auto, timeout: 1800}
-  sft rm dpo kto ppo grpo trpa distill agent eval: {micro_batch_tokens: 4096}
+  sft rm dpo kto ppo grpo trpa distill agent eval: {micro_batch_tokens: null}
   sft rm dpo kto ppo grpo trpa distill agent export: {accept_changes: false, export_dtype: fp32}
   sft rm dpo kto ppo grpo trpa distill agent:
     {output: null, epochs: null, max_steps: null, eval_steps: null, from_scratch: false, progress: true, report: true,
@@ -208,7 +208,7 @@ flags:
      lora_rank: 0, lora_alpha: null, lora_targets: [], lora_train_modules: [], lora_train_bias: none,
      lora_train_tokens: null, quantize: null, adapter_only: false,
      save_steps: 100, save_minutes: 10, keep_checkpoints: 2, callback: [], callback_args: {},
-     strategy: auto, initial_scale: null, deterministic: false, tf32: false, compile: auto, gradient_checkpointing: false,
+     strategy: auto, initial_scale: null, deterministic: false, tf32: false, compile: auto, gradient_checkpointing: null,
      offload: false, offload_parts: [], dry_run: false, dry_run_ranks: null, dry_run_gpu_gib: null, check_memory: true}
   sft rm dpo kto ppo grpo trpa distill: {eval_data: [], resume_from: null}
   sft rm dpo kto distill data: {data: required}

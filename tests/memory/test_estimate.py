@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-from transformers import LlamaConfig
 
 from coach import CoachError
 from coach.data import Continuation, Group
@@ -15,14 +14,7 @@ from tests.tiny import tiny_config, tiny_model, tiny_tokenizer
 
 WEIGHTS = 8_030_261_248
 GIB = 2**30
-
-
-@pytest.fixture(scope="module")
-def llama_8b(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("8b")
-    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-    LlamaConfig(**sizes, dtype="bfloat16").save_pretrained(folder)
-    return folder
+FIXED = {"micro_batch_tokens": 4096, "gradient_checkpointing": False}
 
 
 def parts(estimate, model="actor", on_host=False):
@@ -39,8 +31,8 @@ def test_the_state_is_what_the_zero_paper_says(llama_8b, strategy, per_weight):
 
 
 def test_frozen_models_are_split_offloaded_or_left_out(llama_8b):
-    def reference(trainer="dpo", on_host=False, **settings):
-        estimate = estimate_memory(trainer, llama_8b, ranks=4, gpu_gib=80, **settings)
+    def reference(trainer="dpo", on_host=False, strategy="ddp", **settings):
+        estimate = estimate_memory(trainer, llama_8b, ranks=4, gpu_gib=80, strategy=strategy, **settings)
         return parts(estimate, "reference", on_host).get("weights")
 
     assert (reference(), reference(strategy="fsdp")) == (2 * WEIGHTS, 2 * WEIGHTS / 4)
@@ -84,8 +76,8 @@ def test_activations_are_near_what_autograd_keeps(tmp_path, family):
 
 
 def test_only_what_cannot_fit_within_the_error_is_refused(llama_8b):
-    needed = estimate_memory("sft", llama_8b, gpu_gib=80).device_bytes / GIB
-    estimates = [estimate_memory("sft", llama_8b, gpu_gib=needed * share) for share in (1.01, 0.76, 0.74)]
+    needed = estimate_memory("sft", llama_8b, gpu_gib=80, **FIXED).device_bytes / GIB
+    estimates = [estimate_memory("sft", llama_8b, gpu_gib=needed * share, **FIXED) for share in (1.01, 0.76, 0.74)]
     assert [(one.fits, cannot_fit(one)) for one in estimates] == [(True, False), (False, False), (False, True)]
 
 
@@ -129,6 +121,6 @@ def test_the_critic_is_sized_from_the_model_that_a_run_would_start_it_from(gpt2_
 
 
 def test_each_continuation_keeps_its_prefixs_keys_and_values(llama_8b):
-    sizes = [estimate_memory("grpo", llama_8b, gpu_gib=80, prefix_copies=copies) for copies in (0, 3)]
+    sizes = [estimate_memory("grpo", llama_8b, gpu_gib=80, prefix_copies=copies, **FIXED) for copies in (0, 3)]
     without, with_copies = (next(p.bytes for p in one.parts if p.name == "activations") for one in sizes)
     assert with_copies - without == pytest.approx((32 + 1) * 3 * 4096 * 2 * 4096 * 2)
