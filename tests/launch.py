@@ -95,19 +95,21 @@ def run(command, timeout=TIMEOUT, **options):
 class Launches:
     """`on_ranks(module, ranks)(case)` is the case's result on each rank.
 
-    Each launch happens once, in whichever of pytest's workers asks first. They share `folder`.
+    Each launch happens once, in whichever of pytest's workers asks first. They share `folder`. With `simulated`, the
+    ranks have the device of `tests.simulated.device`.
     """
 
     def __init__(self, folder):
         self._folder = folder
 
-    def __call__(self, module, ranks, *arguments, colossalai="0.3.6", **variables):
-        key = hashlib.sha256(repr((ranks, *arguments, colossalai, variables)).encode()).hexdigest()[:12]
+    def __call__(self, module, ranks, *arguments, colossalai="0.3.6", simulated=False, **variables):
+        key = hashlib.sha256(repr((ranks, *arguments, colossalai, simulated, variables)).encode()).hexdigest()[:12]
         name = f"{module}-{key}"
         folder, log = self._folder / name, self._folder / f"{name}.log"
         with FileLock(self._folder / f"{name}.lock"):
             if not log.exists():
-                command = torchrun(ranks, "-m", "tests.launch", module, folder, *arguments)
+                program = "tests.simulated" if simulated else "tests.launch"
+                command = torchrun(ranks, "-m", program, module, folder, *arguments)
                 env = environment(colossalai, **variables)
                 folder.mkdir()
                 log.write_text("the launch timed out")
@@ -134,7 +136,7 @@ def _result_file(folder, case, rank):
     return folder / f"{'-'.join(map(str, case))}.{rank}.result"
 
 
-def _run_cases(module, folder, *arguments):
+def run_cases(module, folder, *arguments):
     World.join(timeout=120)
     for case, function in importlib.import_module(module).cases(Path(folder), *arguments):
         try:
@@ -145,4 +147,4 @@ def _run_cases(module, folder, *arguments):
 
 
 if __name__ == "__main__":
-    _run_cases(*sys.argv[1:])
+    run_cases(*sys.argv[1:])
