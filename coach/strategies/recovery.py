@@ -68,7 +68,7 @@ class MemoryGuard:
             run()
             return
         self._without_gradient = pending
-        if last and engine.replicated and not pending:  # it failed as the gradients were being averaged
+        if last and engine.replicated and not pending and self._world.size > 1:  # it failed while averaging
             raise self._final_error()
 
     def complete_backward(self, backward: Callable[[Tensor], None], idle_pass: Callable[[], None]) -> None:
