@@ -85,9 +85,9 @@ class IPRPipeline:
         machine, record = Machine.of(self._world), self._world.once(lambda: stored_record(config))
         with loading_pretrain(config):
             estimate = RunPlan.of(DPO(config), config, self._world.size, {}).estimate(machine, record, self.strategy)
-        self._chosen = choosing.to_record(estimate, config)
-        self._announcement = list(choosing.announcement(estimate, config, (record or {}).get("chosen")))
         values = choosing.chosen(estimate, config)
+        self._chosen = values | choosing.layout_of(machine)
+        self._announcement = list(choosing.announcement(values, (record or {}).get("chosen")))
         return config.with_defaults({name: value for name, value in values.items() if name != "strategy"})
 
     def __enter__(self) -> Self:

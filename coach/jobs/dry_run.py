@@ -166,7 +166,7 @@ def _report(
 ) -> Iterator[str]:
     settings, rows = estimate.plan.settings, data.get("data")
     yield from (f"{name}: {rows.report}" for name, rows in data.items() if rows)
-    yield from choosing.announcement(estimate, settings, stored)
+    yield from choosing.announcement(choosing.chosen(estimate, settings), stored)
     yield from (str(estimate), "", *_notes(estimate), verdict(estimate))
     evaluates = rows is None or bool(data.get("eval_data"))
     yield str(DiskEstimate.of(settings, estimate.workload.models, len(rows) if rows else None, evaluates))

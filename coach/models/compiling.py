@@ -4,18 +4,22 @@ The number of tokens is then the only size that changes. It is left open from th
 compilation. torch keeps the compiled code on disk between runs.
 """
 
+import logging
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from coach.models import families, fusions, head
 from coach.models.forwards import Forward
 from coach.models.quantize import Nf4
 from coach.models.roles import Actor
 from coach.models.scorer import Scorer
+
+log = logging.getLogger(__name__)
 
 USUAL_TOKENS = 1024
 """Kernels are tuned for so many. With the first call's number, rounding would depend on where a run was resumed."""
@@ -41,8 +45,12 @@ def compiler_error(device: torch.device) -> str | None:
     try:
         torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.zeros(8, device=device))
     except Exception as error:
-        return str(error).strip().split("\n")[0]
+        return _first_line(error)
     return None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 @cache
@@ -51,13 +59,20 @@ def _compiled(function: Callable[..., Any], dim: int) -> Callable[..., Any]:
     config = torch._dynamo.config
     # Each model has a form with gradients and one without. DDP's buckets are larger than any of these graphs.
     config.recompile_limit, config.optimize_ddp = max(config.recompile_limit, 64), False
+    torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it can fail only in a forward pass
     # Without `deterministic`, the compiler times several orders of summation and keeps the fastest.
     optimized = torch.compile(_own_code(function), fullgraph=True, options={"deterministic": True})
 
     def call(*args: Any) -> Any:
+        nonlocal optimized
         if any(isinstance(value, Tensor) and value.shape[dim] < 2 for value in args):
             return function(*args)  # torch would compile again for these sizes
-        return optimized(*(_with_open_size(value, dim) if isinstance(value, Tensor) else value for value in args))
+        try:
+            return optimized(*(_with_open_size(value, dim) if isinstance(value, Tensor) else value for value in args))
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            log.warning("%s runs without the compiler, which failed: %s", function.__qualname__, _first_line(error))
+            optimized = function
+        return function(*args)
 
     return call
 

@@ -119,7 +119,7 @@ def _architecture(model: PreTrainedModel, config: PreTrainedConfig) -> dict[str,
         "width": families.hidden_width(config),
         "kept": round(kept_share * sum(_linear_activations(layer, text) for layer in layers or [model.base_model])),
         "score_heads": 0 if fused else getattr(text, "num_attention_heads", 0),
-        "cache": _cache_per_token(text, len(layers)),
+        "cache": cache_values(model),
     }
 
 
@@ -143,8 +143,9 @@ def _linear_activations(layer: nn.Module, text: PreTrainedConfig) -> int:
     return dense + experts * (getattr(text, "num_experts_per_tok", None) or 1)
 
 
-def _cache_per_token(text: PreTrainedConfig, layers: int) -> int:
-    """A recurrent layer's state does not grow with the tokens."""
+def cache_values(model: PreTrainedModel) -> int:
+    """The keys and values of one token. A recurrent layer's state does not grow with the tokens."""
+    text, layers = model.config.get_text_config(), len(families.layers_of(families.text_body(model)))
     heads = getattr(text, "num_attention_heads", 0)
     if kinds := getattr(text, "layer_types", None):
         layers = sum(kind in ("full_attention", "sliding_attention", "chunked_attention") for kind in kinds)

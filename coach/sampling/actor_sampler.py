@@ -13,12 +13,24 @@ from coach.data import Tokens
 from coach.data.groups import shared_length
 from coach.errors import CoachError
 from coach.models import Actor, fusions
+from coach.models.sizes import cache_values
 from coach.sampling.padded import PaddedDecoder
 from coach.sampling.paged import PagedDecoder, page_tokens
 from coach.sampling.rows import BURST, Decoder, Drawn, Row
 from coach.sampling.sampler import Request, Response, Sampler
 from coach.sampling.step import DecodingStep
 from coach.strategies.prepared import PreparedModel
+
+CPU_CACHE_TOKENS = 32768
+"""A CPU decodes no faster with more."""
+
+
+def default_cache_tokens(actor: Actor) -> int:
+    """Where no trainer has chosen: what half of a GPU's free memory holds. It is taken only as rows need it."""
+    if actor.device.type == "cpu":
+        return CPU_CACHE_TOKENS
+    free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return max(1024, free // 2 // max(1, cache_values(actor.model) * actor.model.dtype.itemsize))
 
 
 def tokens_at_once(device: torch.device) -> int:
@@ -47,7 +59,7 @@ class ActorSampler(Sampler):
         self.config, self._multi_turn, self.running = config, multi_turn, 0
         with model.engine.gathered() if isinstance(model, PreparedModel) else nullcontext(model.eval()) as actor:
             self._device, self._rows = actor.device, dict[int, Row]()
-            self._decoder = self._make_decoder(actor, config.cache_tokens or 32768)
+            self._decoder = self._make_decoder(actor, config.cache_tokens or default_cache_tokens(actor))
             try:
                 with fusions.few_row_products(actor):
                     yield

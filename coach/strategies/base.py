@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from coach.config.strategy import SPLITTING, Offload, Precision, StrategyConfig,
 from coach.errors import CoachError
 from coach.keys import derive_key
 from coach.models import lora, stored
+from coach.models.compiling import compiler_error
 from coach.models.scorer import Scorer
 from coach.runs.folder import new_run_folder
 from coach.strategies import colossal_compat, model_files
@@ -42,6 +43,8 @@ class Strategy:
     """
 
     name: StrategyName
+    compile: Literal["auto"] | bool = "auto"
+    """Whether trainers compile their models."""
 
     def __init__(
         self,
@@ -93,6 +96,12 @@ class Strategy:
     def device(self) -> torch.device:
         """The device that this process computes on."""
         return self.world.device
+
+    def compiler_error(self) -> str | None:
+        """Why some rank cannot compile models, or None. Finding out takes seconds."""
+        emulated = self.device.type == "cpu" and not is_native(DTYPES[self.precision], self.device)
+        lacking = f"the processor has no {self.precision}"
+        return next(filter(None, self.world.each(lambda: lacking if emulated else compiler_error(self.device))), None)
 
     def model_init_context(self) -> AbstractContextManager[None]:
         """Build models in here. Pretrained weights stay in their files until `prepare` reads each rank's part."""
@@ -280,13 +289,17 @@ def make_strategy(config: StrategyConfig) -> Strategy:
         log.warning("tf32 changes nothing without a GPU")
     elif config.tf32:
         torch.set_float32_matmul_precision("high")
-    return STRATEGIES[config.strategy_name(launched_ranks())].build(
+    strategy = STRATEGIES[config.strategy_name(launched_ranks())].build(
         seed=config.seed,
         precision=config.precision,
         initial_scale=config.initial_scale,
         timeout=config.timeout,
         offload=config.offload_parts or config.offload,
     )
+    strategy.compile = config.compile
+    if config.compile is True and (error := strategy.compiler_error()):
+        raise CoachError(f"compile is true, but nothing can be compiled here: {error}\nUse --compile auto or false")
+    return strategy
 
 
 def offload_warnings(strategy: str, offload: Offload, device: str) -> list[str]:

@@ -218,7 +218,7 @@ class Engine:
 
     def compile(self) -> None:
         """Run what can be compiled of an actor, critic or reward model through `torch.compile` from now on."""
-        if not isinstance(self.module, Scorer) or self.emulated:
+        if not isinstance(self.module, Scorer):
             return
         wrapped = any(type(p) not in (nn.Parameter, DTensor) for p in self.module.parameters())  # as Gemini's are
         compile_blocks(self.module, layers=not wrapped)

@@ -1,4 +1,4 @@
-"""The tokens in a micro-batch and in the sampler's cache, for models that are loaded."""
+"""The tokens in a micro-batch and in the sampler's cache, and whether to compile, for models that are loaded."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -72,19 +72,32 @@ class Budgets:
     def choose(self, previous: StoredRun) -> list[str]:
         """Settle what the config leaves open, and note it in the run's folder. Gives the lines that say so."""
         trainer, config = self._trainer, self._trainer.config
-        if not choosing.automatic(config):
-            return []
         # A run without a folder resumes through resume_from, and has only its checkpoint to go by.
         stored = (previous.record or {} if config.output else previous.state.get("position", {})).get("chosen")
         estimate = self._estimate(stored)
         self._chosen = estimate.choices.micro_batch_tokens
         if estimate.workload.samples:
             trainer.source.limit_cache(estimate.choices.cache_tokens)
-        trainer.position.chosen = record = choosing.to_record(estimate, config)
+        values = choosing.chosen(estimate, config) | self._compile(estimate, stored, previous.resumes)
+        trainer.position.chosen = record = values | choosing.layout_of(estimate.machine)
         if config.output:
             trainer.world.once(partial(RunFolder(config.output).note, chosen=record))
         lowered = f"micro_batch_tokens is {self.micro_batch_tokens} since the run ran out of memory"
-        return [*choosing.announcement(estimate, config, stored), *[lowered] * (self.micro_batch_tokens < self._chosen)]
+        return [*choosing.announcement(values, stored), *[lowered] * (self.micro_batch_tokens < self._chosen)]
+
+    def _compile(self, estimate: MemoryEstimate, stored: choosing.Values | None, resumes: bool) -> choosing.Values:
+        """Compile the models if that is wanted. Gives the choice, if there was one to make."""
+        trainer, wanted = self._trainer, self._trainer.strategy.compile
+        if automatic := wanted == "auto":
+            steps = 0 if resumes and not stored else trainer.total_steps - trainer.step  # the first release did not
+            wanted = choosing.compiling_pays(estimate, steps, stored)
+            if wanted and (error := trainer.strategy.compiler_error()):
+                trainer.world.warn(f"compiling would make this run faster, but does not work here: {error}")
+                wanted = False
+        for model in trainer.models.values() if wanted else ():
+            if isinstance(model, PreparedModel):
+                model.engine.compile()
+        return {"compile": wanted} if automatic else {}
 
     def _estimate(self, stored: choosing.Values | None) -> MemoryEstimate:
         trainer, config, source = self._trainer, self._trainer.config, self._trainer.source

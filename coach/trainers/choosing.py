@@ -7,11 +7,12 @@ from itertools import product
 from typing import Any
 
 from coach.config.base import Config
+from coach.sampling.actor_sampler import CPU_CACHE_TOKENS
 from coach.trainers.estimate import MemoryEstimate
 from coach.trainers.memory import SAMPLING, Choices, Machine, MemoryFormulas, Workload
 
-CPU_CACHE_TOKENS = 32768
-"""A CPU decodes no faster with more."""
+COMPILE_FROM_FLOPS = {"cuda": 2e17, "cpu": math.inf}
+"""The training that a rank must have before it, for compiling to pay: about ten minutes of an H100."""
 
 _CACHE_STEP = 1024
 _USEFUL_ROWS = 16
@@ -41,10 +42,10 @@ def given(settings: Config) -> dict[str, Any]:
 def choose(workload: Workload, machine: Machine, fixed: Values, stored: Values | None = None) -> MemoryEstimate:
     """The estimate under the `fixed` values, and for the others the fastest that fit.
 
-    `stored` is what `to_record` gave for the run that is resumed. It holds while it fits, on as many ranks of the same
+    `stored` is the entry `chosen` in run.json of the run that is resumed. It holds while it fits, on as many ranks of the same
     kind, since other values would round differently.
     """
-    if not stored or any(stored.get(name) != value for name, value in _layout(machine).items()):
+    if not (stored and layout_of(machine).items() <= stored.items()):
         return _fastest(workload, machine, fixed)
     earlier = {field.name: stored[field.name] for field in fields(Choices) if field.name in stored}
     if (kept := _fastest(workload, machine, {**earlier, **fixed})).fits:
@@ -58,24 +59,30 @@ def chosen(estimate: MemoryEstimate, settings: Config) -> dict[str, Any]:
     return {name: getattr(estimate.choices, name) for name in names}
 
 
-def to_record(estimate: MemoryEstimate, settings: Config) -> dict[str, Any]:
-    """The entry `chosen` of run.json."""
-    return chosen(estimate, settings) | _layout(estimate.machine)
+def compiling_pays(estimate: MemoryEstimate, steps: int, stored: Values | None) -> bool:
+    """Whether a run of so many `steps` is long enough. A resumed one keeps its choice, as it does the others."""
+    workload, layout = estimate.workload, layout_of(estimate.machine)
+    if stored and layout.items() <= stored.items():
+        return bool(stored.get("compile"))
+    tokens = workload.lengths.update_tokens or estimate.choices.micro_batch_tokens * layout["ranks"]
+    weights = sum(model.sizes.total for model in workload.models if model.trains)
+    return 6 * weights * steps * tokens / layout["ranks"] >= COMPILE_FROM_FLOPS[layout["device"]]
 
 
-def announcement(estimate: MemoryEstimate, settings: Config, stored: Values | None) -> Iterator[str]:
+def announcement(values: Values, stored: Values | None) -> Iterator[str]:
     """The line that says what was chosen, as flags, and what the run had if that was something else."""
 
     def flags(values: Values) -> str:
         return " ".join(f"--{name} {str(value).lower()}" for name, value in values.items())
 
-    if values := chosen(estimate, settings):
+    if values:
         before = {name: stored[name] for name in values if stored and stored.get(name, values[name]) != values[name]}
         change = f", in place of {flags(before)}, which changes rounding" if before else ""
         yield f"Chosen for speed and memory: {flags(values)}{change}"
 
 
-def _layout(machine: Machine) -> dict[str, Any]:
+def layout_of(machine: Machine) -> dict[str, Any]:
+    """What run.json stores beside the choices, since they hold only there."""
     return {"ranks": machine.ranks, "device": "cpu" if machine.gpu_bytes is None else "cuda"}
 
 

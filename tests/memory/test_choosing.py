@@ -87,7 +87,7 @@ def test_a_cpu_keeps_its_values_unless_they_do_not_fit(llama_8b):
 
 def test_stored_choices_hold_while_they_fit_on_as_many_ranks(llama_8b):
     first = estimate_memory("grpo", llama_8b, ranks=8, gpu_gib=80)
-    stored = choosing.to_record(first, first.plan.settings)
+    stored = choosing.chosen(first, first.plan.settings) | choosing.layout_of(first.machine)
 
     def again(gib, ranks=8, **fixed):
         return choosing.choose(first.workload, Machine(ranks, 1, gib * GIB, None), fixed, stored)
@@ -97,7 +97,7 @@ def test_stored_choices_hold_while_they_fit_on_as_many_ranks(llama_8b):
     assert again(640, ranks=4).choices.strategy == "ddp"
     smaller = again(48)
     assert smaller.fits and smaller.choices.cache_tokens < first.choices.cache_tokens
-    (line,) = choosing.announcement(smaller, first.plan.settings, stored)
+    (line,) = choosing.announcement(choosing.chosen(smaller, first.plan.settings), stored)
     assert re.search(f"in place of .*--cache_tokens {first.choices.cache_tokens}", line)
 
 
@@ -128,7 +128,7 @@ def test_a_run_says_and_stores_its_choices_and_resumes_bit_for_bit(gpt2_folder, 
         whole, _ = train("whole", 2), train("broken", 1)
     capsys.readouterr()
     resumed = train("broken", 2)
-    assert "--strategy naive --gradient_checkpointing true --micro_batch_tokens 16\n" in capsys.readouterr().err
+    assert "--strategy naive --gradient_checkpointing true --micro_batch_tokens 16 --compile false\n" in capsys.readouterr().err
     assert toy.same_bits(whole.model.state_dict(), resumed.model.state_dict())
     chosen = json.loads((resumed.output / "run.json").read_text())["chosen"]
     assert (chosen["micro_batch_tokens"], chosen["gradient_checkpointing"]) == (16, True)
