@@ -143,7 +143,7 @@ class PagedDecoder:
 
     def _reserve(self, pages: int) -> None:
         """Memory is taken when it is about to be needed, so that a few short rows do not cost the whole budget."""
-        capacity, used = self._cache.capacity, self._pages.used
+        capacity, used = self._cache.capacity, self._pages.extent
         if max(min(pages, self._budget), used) > capacity:
             self._cache.resize(max(used, min(max(pages, 2 * capacity), self._budget)))
 

@@ -40,6 +40,11 @@ class Pages:
         """The number of pages that a row holds."""
         return len(self._ref_counts) - len(self._free)
 
+    @property
+    def extent(self) -> int:
+        """One more than the highest page that was ever held. Pages below it may have been freed."""
+        return len(self._ref_counts)
+
     def needed(self, tokens: int) -> int:
         """The number of pages for so many tokens."""
         return -(-tokens // self.size)
