@@ -49,6 +49,7 @@ setup(
         "peft": ["peft>=0.22"],
         "sentence-transformers": ["sentence-transformers>=5"],
         "textworld": ["textworld[pddl]>=1.6"],
+        "triton": ["triton>=3.6"],  # torch's builds for CUDA bring it along
         "wandb": ["wandb>=0.20"],
     },
     entry_points={"console_scripts": ["coach = coach.cli.main:main"]},

@@ -60,10 +60,6 @@ class EpisodeRunner:
         with self._world.failing_together():
             self._pool = EnvironmentPool(make_env, config)
 
-    def limit_cache(self, tokens: int) -> None:
-        """Sample with at most so many tokens in the key-value cache from now on."""
-        self._config = replace(self._config, cache_tokens=tokens)
-
     def tasks(self, split: str) -> list[Task]:
         """The environment's tasks for `train`, `validation` or `test`."""
         shares = self._world.each(

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from coach.models import families, fusions
+from coach.models import families, prepacking
 from coach.models.lora_layers import output_token_rows
 from coach.models.transfer import materialize, plain_tensor
 
@@ -133,7 +133,7 @@ def _chunk_logits(states: Tensor) -> int:
 
 def _product(hidden: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float32:
-        return fusions.linear(hidden, weight)
+        return prepacking.linear(hidden, weight)
     # GPT-2's logits lie around -100, where bf16 has steps of 0.5: enough to push a ratio past PPO's clip. The
     # product accumulates in fp32, so taking each row's level off inside it leaves small numbers to be rounded.
     with torch.no_grad():

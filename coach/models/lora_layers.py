@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from coach.errors import CoachError
-from coach.models import families, fusions, stored
+from coach.models import families, prepacking, stored
 from coach.models.forwards import Forward
 from coach.models.quantize import Nf4
 from coach.models.transfer import materialize, plain_tensor
@@ -91,7 +91,7 @@ class LoraLinear(Adapter, loralib.Linear):
         elif self.fan_in_fan_out:
             result = torch.addmm(self.bias, x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
         else:
-            result = fusions.linear(x, self.weight, self.bias)
+            result = prepacking.linear(x, self.weight, self.bias)
         if (matrices := self._matrices(x.dtype)) is None:
             return result
         return result + nn.functional.linear(nn.functional.linear(x, matrices[0]), matrices[1]) * self.scaling

@@ -12,13 +12,14 @@ from coach.config.rollouts import SamplingConfig
 from coach.data import Tokens
 from coach.data.groups import shared_length
 from coach.errors import CoachError
-from coach.models import Actor, fusions
+from coach.models import Actor, prepacking
 from coach.models.sizes import cache_values
 from coach.sampling.padded import PaddedDecoder
 from coach.sampling.paged import PagedDecoder, page_tokens
 from coach.sampling.rows import BURST, Decoder, Drawn, Row
 from coach.sampling.sampler import Request, Response, Sampler
 from coach.sampling.step import DecodingStep
+from coach.strategies.hardware import host_bytes
 from coach.strategies.prepared import PreparedModel
 
 CPU_CACHE_TOKENS = 32768
@@ -61,7 +62,8 @@ class ActorSampler(Sampler):
             self._device, self._rows = actor.device, dict[int, Row]()
             self._decoder = self._make_decoder(actor, config.cache_tokens or default_cache_tokens(actor))
             try:
-                with fusions.few_row_products(actor):
+                small = sum(weight.nbytes for weight in actor.parameters()) <= prepacking.HOST_SHARE * host_bytes()
+                with prepacking.prepacked(actor) if small else nullcontext():
                     yield
             finally:
                 del self._decoder, self._rows

@@ -42,8 +42,8 @@ def given(settings: Config) -> dict[str, Any]:
 def choose(workload: Workload, machine: Machine, fixed: Values, stored: Values | None = None) -> MemoryEstimate:
     """The estimate under the `fixed` values, and for the others the fastest that fit.
 
-    `stored` is the entry `chosen` in run.json of the run that is resumed. It holds while it fits, on as many ranks of the same
-    kind, since other values would round differently.
+    `stored` is the entry `chosen` in run.json of the run that is resumed. It holds while it fits, on as many ranks of
+    the same kind, since other values would round differently.
     """
     if not (stored and layout_of(machine).items() <= stored.items()):
         return _fastest(workload, machine, fixed)

@@ -13,6 +13,7 @@ from coach.config.strategy import Offload, offloaded_parts
 from coach.data import Group, Rows
 from coach.errors import CoachError
 from coach.models.head import CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from coach.models.prepacking import HOST_SHARE
 from coach.models.quantize import BYTES_PER_WEIGHT
 from coach.models.sizes import Sizes
 from coach.sampling.paged import PAGE_TOKENS, PREFILL_TOKENS
@@ -216,6 +217,7 @@ class MemoryFormulas:
         precision = machine.precision(workload.precision, choices.strategy)
         self._itemsize = 4 if precision == "fp32" else 2
         self._emulated = not self._gpu and precision not in machine.native
+        self._most_prepacked = 0 if self._gpu else HOST_SHARE * (machine.host_bytes or 0)
         share = (lengths.update_tokens or math.inf) / machine.ranks
         self._tokens = max(lengths.row_tokens, min(choices.micro_batch_tokens, share))
         self._accumulates = share > self._tokens
@@ -312,6 +314,8 @@ class MemoryFormulas:
         gathered = sizes.total if self._engine.splits_lora_base else sizes.trained if self._engine.splits_weights else 0
         copied = sizes.trained + sizes.frozen if self._emulated else gathered
         yield Part(model.role, "a whole copy to sample from", itemsize * copied, SAMPLING)
+        if itemsize * sizes.total <= self._most_prepacked:
+            yield Part(model.role, "prepacked weights", itemsize * (sizes.trained + sizes.frozen), SAMPLING)
         yield Part(model.role, "key-value cache", self.cache_bytes_per_token * self.cache_tokens, SAMPLING)
         prefill = self._layer_activations(sizes, min(self._tokens, max(lengths.row_tokens, PREFILL_TOKENS)))
         logits = self._logits(sizes, min(self._tokens, BUCKETS[-1]))

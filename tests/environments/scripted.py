@@ -5,14 +5,14 @@ from copy import copy
 from functools import cache
 from unittest import mock
 
-import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from coach.environments import EpisodeConfig, EpisodeRunner, Start, Step
 from coach.keys import derive_key
 from coach.models import Actor
-from coach.sampling import ActorSampler
+from coach.sampling.rows import Drawn
+from coach.sampling.step import DecodingStep
 from tests.tiny import tiny_model
 
 LETTERS = ["<eos>", *"asu:0123456789"]
@@ -85,11 +85,11 @@ def writing(tokenizer, *turns):
     """Every episode draws `turns`, stop tokens included, in place of the model's tokens. Gives the contexts."""
     script, contexts = [token for turn in turns for token in tokenizer.encode(turn, add_special_tokens=False)], []
 
-    def draw(sampler, rows, states, ahead):
+    def decode(step, rows, *_):
         contexts.extend(list(row.ids) for row in rows if not row.response)
-        return torch.tensor([script[row.position + ahead] for row in rows]), torch.zeros(len(rows))
+        return [Drawn([script[row.position]], [0.0]) for row in rows]
 
-    with mock.patch.object(ActorSampler, "_draw", draw):
+    with mock.patch.object(DecodingStep, "decode", decode):
         yield contexts
 
 

@@ -100,7 +100,7 @@ def test_each_token_of_an_episode_is_read_once():
     with forwarded(actor_for()) as counts:
         (episode,) = play(wanted=starts([2]))
     assert episode.turns == 3
-    assert sum(counts) == length(episode) - 1
+    assert sum(counts[1:]) == length(episode) - 1  # the first pass measures the cache
 
 
 def test_rollouts_from_one_state_read_it_once():
@@ -108,8 +108,8 @@ def test_rollouts_from_one_state_read_it_once():
     with forwarded(actor_for()) as counts:
         episodes = play(wanted=wanted)
     prefix = len(episodes[0].rows[0].prefix)
-    assert counts[0] == prefix == 60
-    assert sum(counts) == prefix + sum(length(one) - prefix - 1 for one in episodes)
+    assert counts[1] == prefix - 1 == 59  # each row's first decoding step reads the last token
+    assert sum(counts[1:]) == prefix - 1 + sum(length(one) - prefix for one in episodes)
     assert len({str(one.messages) for one in episodes}) == 8
 
 
@@ -118,7 +118,7 @@ def test_states_of_one_trajectory_share_the_pages_that_they_begin_with():
     with forwarded(actor_for()) as counts:
         episodes = play(changed(system="1" * 70), wanted)
     assert [len(one.rows[0].prefix) for one in episodes] == [79, 158, 187]
-    assert counts[0] == 79 + (158 - 64) + (187 - 128)
+    assert counts[1] == 78 + (157 - 64) + (186 - 128)
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, FORGETTING], ids=["keeping", "forgetting"])

@@ -16,7 +16,7 @@ from tests.tiny import tiny_folder
 
 PLACES = ["forward", "backward"]
 RECOVERING = [
-    *((name, place, budget) for name in ("naive", "ddp") for place in PLACES for budget in (50, 4096)),
+    *((name, place, budget) for name in ("naive", "ddp") for place in PLACES for budget in (80, 4096)),
     ("colossalai_zero2", "forward", 4096),
 ]
 

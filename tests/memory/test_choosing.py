@@ -55,7 +55,7 @@ def test_the_cache_is_no_larger_than_a_batch_can_use(llama_8b, tmp_path, capsys)
         (8, 80, {"row_tokens": 16384}, ("fsdp", True, 16384)),
         (1, 40, {"lora_rank": 16}, ("naive", False, 2048)),
         (1, 28, {"lora_rank": 16}, ("naive", True, 8192)),
-        (8, 16, {"lora_rank": 16, "quantize": "nf4"}, ("ddp", True, 4096)),
+        (8, 16, {"lora_rank": 16, "quantize": "nf4"}, ("ddp", True, 2048)),
     ],
 )
 def test_the_fastest_that_fits_is_chosen(llama_8b, ranks, gib, settings, expected):
@@ -128,7 +128,10 @@ def test_a_run_says_and_stores_its_choices_and_resumes_bit_for_bit(gpt2_folder, 
         whole, _ = train("whole", 2), train("broken", 1)
     capsys.readouterr()
     resumed = train("broken", 2)
-    assert "--strategy naive --gradient_checkpointing true --micro_batch_tokens 16 --compile false\n" in capsys.readouterr().err
+    assert (
+        "--strategy naive --gradient_checkpointing true --micro_batch_tokens 16 --compile false\n"
+        in capsys.readouterr().err
+    )
     assert toy.same_bits(whole.model.state_dict(), resumed.model.state_dict())
     chosen = json.loads((resumed.output / "run.json").read_text())["chosen"]
     assert (chosen["micro_batch_tokens"], chosen["gradient_checkpointing"]) == (16, True)

@@ -10,13 +10,13 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from coach.models import Actor, RewardModel, families, forwards, fusions, head
+from coach.models import Actor, RewardModel, families, forwards, fusions, head, prepacking
 from coach.models.fusions import RMSNorm
 from tests.models.reference import distance, gradients, plain_log_probs, some_groups
 from tests.sampling.test_sampler import generate, requests, sample
 from tests.tiny import tiny_model
 
-on_x86 = pytest.mark.skipif(not fusions._X86, reason="needs MKL and oneDNN")
+on_x86 = pytest.mark.skipif(not prepacking.library_for(torch.float32), reason="needs MKL and oneDNN")
 
 
 def seen_by_the_last_mlp(scorer):
@@ -44,7 +44,7 @@ def test_a_reward_model_and_a_sampler_want_one_state_a_row():
     scoring, sampling = seen_by_the_last_mlp(reward), seen_by_the_last_mlp(actor)
     reward(some_groups())
     sample(actor, requests([(5, 6, 7), (8, 9)], 1))
-    assert (scoring, sampling) == ([6], [2])
+    assert (scoring, sampling) == ([6], [1, 1, 2]), "one token measures the cache, and the prefill wants none"
 
 
 def test_the_last_layer_has_one_graph_whatever_is_wanted():
@@ -127,24 +127,31 @@ def test_the_fused_loss_is_torchs(entropy, monkeypatch):
 
 @on_x86
 @torch.no_grad()
-@pytest.mark.parametrize("outputs", [300, 8200])
-@pytest.mark.parametrize("rows", [5, 16, 19, 27])
-def test_a_product_with_the_weight_first_is_torchs(rows, outputs):
+@pytest.mark.parametrize(("library", "dtype"), [("MKL", "float32"), ("oneDNN", "float32"), ("oneDNN", "bfloat16")])
+@pytest.mark.parametrize(("inputs", "outputs"), [(256, 300), (250, 8203), (1536, 64)])
+def test_a_prepacked_layer_gives_torchs_product_for_any_number_of_rows(library, dtype, inputs, outputs, monkeypatch):
+    if prepacking.library_for(dtype := getattr(torch, dtype)) is None:
+        pytest.skip("oneDNN has no bf16 on this processor")
+    monkeypatch.setattr(prepacking, "library_for", lambda _: library)
     torch.manual_seed(0)
-    given = torch.randn(1, rows, 256) / 16, torch.randn(outputs, 256), torch.randn(outputs)
-    expected = torch.nn.functional.linear(*given)
-    with mock.patch("torch.nn.functional.linear", side_effect=AssertionError):
-        torch.testing.assert_close(fusions.linear(*given), expected)
+    layer, tolerance = torch.nn.Linear(inputs, outputs, dtype=dtype), 1e-5 if dtype == torch.float32 else 2e-2
+    given = [torch.randn(1, rows, inputs, dtype=dtype) for rows in (5, 2, 16, 19, 97, 512)]
+    expected = [layer(x) for x in given]
+    with prepacking.prepacked(layer), mock.patch("torch.nn.functional.linear", side_effect=AssertionError):
+        torch.testing.assert_close([layer(x) for x in given], expected, atol=tolerance, rtol=tolerance)
 
 
 @on_x86
-@pytest.mark.parametrize("lora_rank", [0, 2])
-def test_decoding_puts_every_weight_first(lora_rank, monkeypatch):
-    monkeypatch.setattr(fusions, "SMALL_WEIGHT", 0)
-    plain, wanted = tiny_model("llama", eos_token_id=None, initializer_range=0.3), requests()
+@pytest.mark.parametrize(("family", "lora_rank", "layers"), [("llama", 0, 15), ("llama", 2, 15), ("gpt2", 0, 9)])
+def test_each_round_prepacks_every_weight_once_and_anew(family, lora_rank, layers, monkeypatch):
+    monkeypatch.setattr(prepacking, "SMALL_WEIGHT", 0)
+    plain, wanted = tiny_model(family, eos_token_id=None, initializer_range=0.3), requests()
     actor = Actor(deepcopy(plain), lora_rank=lora_rank)
-    with mock.patch.object(fusions, "_weight_first", wraps=fusions._weight_first) as product:
-        found = sample(actor, wanted, do_sample=False)
-    assert [response.ids for response in found] == [generate(plain, request.prompt) for request in wanted]
-    assert product.call_count >= 11 * (2 * 7 + 1)
+    for _ in range(2):
+        with mock.patch.object(prepacking, "_prepack", wraps=prepacking._prepack) as prepack:
+            found = sample(actor, wanted, do_sample=False)
+        assert [response.ids for response in found] == [generate(plain, request.prompt) for request in wanted]
+        assert prepack.call_count == layers
+        for model in (plain, actor.model):
+            next(p for name, p in model.named_parameters() if "mlp" in name).data.neg_()
     assert not any("forward" in vars(layer) for layer in families.linear_layers(actor.model))

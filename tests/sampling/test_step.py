@@ -78,9 +78,11 @@ def scheduled(wanted, budget):
         tokens["again"] += sum(count for row, count in new.items() if row.log_probs)
         prefill(self, new)
 
-    with mock.patch.object(DecodingStep, "decode", counting_decode):
-        with mock.patch.object(PagedDecoder, "_prefill", counting_prefill):
-            responses = sampler.sample(ActorSampler(actor), wanted, SamplingConfig(cache_tokens=budget), World.alone())
+    with (
+        mock.patch.object(DecodingStep, "decode", counting_decode),
+        mock.patch.object(PagedDecoder, "_prefill", counting_prefill),
+    ):
+        responses = sampler.sample(ActorSampler(actor), wanted, SamplingConfig(cache_tokens=budget), World.alone())
     return responses, rows, tokens["again"] / sum(len(response.ids) for response in responses)
 
 
@@ -99,7 +101,7 @@ def test_rows_join_by_their_expected_length_and_few_tokens_are_computed_twice(sc
     prompts = [tuple(2 + (row + at) % (VOCAB - 2) for at in range(64 // scale)) for row in range(count)]
     wanted = [Request(row, prompt, row, limit, stop_strings=("",)) for row, prompt in enumerate(prompts)]
     responses, rows, twice = scheduled(wanted, budget)
-    print(f"{max(rows)} rows at most, {sum(n * n for n in rows) / sum(rows):.0f} for the average token; {twice:.1%} twice")
+    print(f"{max(rows)} rows at most, {sum(n * n for n in rows) / sum(rows):.0f} for the mean token; {twice:.1%} twice")
     assert [len(response.ids) for response in responses] == lengths
     assert max(rows) >= count // 4
     assert twice < 0.1

@@ -173,7 +173,7 @@ def _patch_cuda():
 def _patch_distributed():
     _replace(dist, "init_process_group", lambda init, backend=None, device_id=None, **options: init("gloo", **options))
     _replace(dist.DeviceMesh, "__init__", lambda init, self, device_type, *a, **k: init(self, "cpu", *a, **k))
-    sys.modules[dist.fsdp.fully_shard.__module__]._get_device_from_mesh = _giving(DEVICE)
+    sys.modules["torch.distributed.fsdp._fully_shard._fully_shard"]._get_device_from_mesh = _giving(DEVICE)
 
 
 def _with_rules(run, thread):

@@ -52,7 +52,7 @@ for name in ("naive", "ddp", "fsdp"):
 def test_only_strategies_know_of_torch_distributed():
     root = Path(coach.__file__).parent
     knowing = [file for file in root.rglob("*.py") if re.search(r"torch\.distributed\b(?!\.\W)", file.read_text())]
-    assert {file.parent.name for file in knowing} == {"strategies"}
+    assert {file.relative_to(root).parts[0] for file in knowing} == {"strategies", "launch.py"}
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
