@@ -86,15 +86,17 @@ class LoraLinear(Adapter, loralib.Linear):
         self._initialize()
 
     def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
         if isinstance(self.weight, Nf4):
-            result = self.weight.linear(x, self.bias, self.fan_in_fan_out)
+            result = self.weight.linear(rows, self.bias, self.fan_in_fan_out)
         elif self.fan_in_fan_out:
-            result = torch.addmm(self.bias, x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+            result = torch.addmm(self.bias, rows, self.weight)
         else:
-            result = prepacking.linear(x, self.weight, self.bias)
-        if (matrices := self._matrices(x.dtype)) is None:
-            return result
-        return result + nn.functional.linear(nn.functional.linear(x, matrices[0]), matrices[1]) * self.scaling
+            result = prepacking.linear(rows, self.weight, self.bias)
+        if (matrices := self._matrices(x.dtype)) is not None:
+            low_rank = plain_tensor(nn.functional.linear(rows, matrices[0]))
+            result = plain_tensor(result).addmm_(low_rank, materialize(matrices[1]).T, alpha=self.scaling)
+        return result.view(*x.shape[:-1], -1)
 
     def added_to(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
         change = b @ a * self.scaling

@@ -4,7 +4,6 @@ A layer's cache is [pages, keys and values, heads, tokens in a page, head size].
 """
 
 import logging
-import math
 from functools import cache, lru_cache
 
 import numpy as np
@@ -71,7 +70,8 @@ def by_page(
     """`paged_attention` in torch's operators. It reads the lengths on the host, which costs a CPU nothing."""
     lengths = tuple(past.tolist())
     pages = table[:, : max(0, *lengths) // cache.shape[3] + 1].cpu().numpy().tobytes()
-    return _plan(pages, lengths, cache.shape[3], options.window, q.dtype, q.device)(q, k, v, cache, options)
+    plan = _plan(pages, lengths, cache.shape[3], options.window, q.shape[1], k.shape[1], q.dtype, q.device)
+    return plan(q, k, v, cache, options)
 
 
 class _Plan:
@@ -87,10 +87,14 @@ class _Plan:
         past: tuple[int, ...],
         size: int,
         window: int | None,
+        heads: int,
+        kv_heads: int,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
         self._dtype, self._device, self._size = dtype, device, size
+        # Under grouped-query attention a group acts as one head with several queries, so the cache is read once.
+        self._heads = np.arange(heads).reshape(kv_heads, -1).T.flatten()
         page_of, ends = np.frombuffer(table, np.int32).reshape(len(past), -1).astype(np.int64), np.array(past) + 1
         (live,) = ends.nonzero()
         self._live = None if len(live) == len(ends) else self._tensor(live)
@@ -107,36 +111,37 @@ class _Plan:
         if single.any():
             results[single] = self._plan_single(pages[single], rows[single], hidden[single])
         if not single.all():
-            before = sum(readers.numel() for _, readers, _ in self._passes)
+            before = sum(len(readers) for _, readers, _ in self._passes) // heads
             results[~single] = before + self._plan_shared(pages[~single], rows[~single])
         indices[held] = results
         held[ends == 0, 0] = True  # any result will do for a row that is left out, but not a NaN
-        self._indices, self._padding = self._tensor(indices), self._tensor(~held[:, :, None])
+        by_head = indices[:, None] * heads + self._heads.argsort()[:, None]
+        self._indices = self._tensor(by_head.reshape(-1, held.shape[1]))
+        self._padding = self._tensor(np.where(held, 0, -np.inf).astype(np.float32).repeat(heads, axis=0))
+        self._bags = self._tensor(np.arange(0, by_head.size, held.shape[1]))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, options: AttentionOptions) -> Tensor:
         if not self._passes:
             return q.new_zeros(q.shape)
-        new, heads, size = torch.stack([k, v], dim=1), k.shape[1], q.shape[2]
+        new, (_, kv_heads, size) = torch.stack([k, v], dim=1), k.shape
         cache[self._slots[0], :, :, self._slots[1]] = new if self._live is None else new[self._live]
-        # Under grouped-query attention a group acts as one head with several queries, so the cache is read once.
-        queries, outputs, lses = q.unflatten(1, (heads, -1)).transpose(0, 1), [], []
+        queries, outputs, lses = q.reshape(-1, size), [], []
         for pages, readers, bias in self._passes:
-            k, v = (cache[pages] if isinstance(pages, slice) else cache.index_select(0, pages)).movedim(0, 2)
-            page_queries = queries.index_select(1, readers.flatten()).view(heads, len(readers), -1, size)
+            k, v = (cache[pages] if isinstance(pages, slice) else cache.index_select(0, pages)).unbind(1)
+            page_queries = queries.index_select(0, readers).view(len(k), -1, kv_heads, size).transpose(1, 2)
             output, lse = _attend_with_lse(page_queries, k, v, bias, options)
-            outputs.append(output.reshape(heads, readers.numel(), -1, size))
-            lses.append(lse.reshape(heads, readers.numel(), -1))
-        output, lse = (
-            (parts[0] if len(parts) == 1 else torch.cat(parts, 1))
-            .index_select(1, self._indices.flatten())
-            .unflatten(1, self._indices.shape)
-            for parts in (outputs, lses)
+            outputs.append(output.transpose(1, 2).reshape(-1, size))
+            lses.append(lse.transpose(1, 2).reshape(-1))
+        output, lse = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (outputs, lses))
+        lse = lse.take(self._indices).add_(self._padding)  # [rows and heads, pages]
+        if options.sinks is None:
+            shares = lse.softmax(dim=1)
+        else:
+            shares = torch.cat([lse, options.sinks.repeat(len(q))[:, None]], dim=1).softmax(dim=1)[:, :-1]
+        weights = shares.to(q.dtype).reshape(-1)
+        return torch.embedding_bag(output, self._indices.view(-1), self._bags, per_sample_weights=weights)[0].view(
+            q.shape
         )
-        lse.masked_fill_(self._padding, -math.inf)
-        if options.sinks is not None:
-            lse = torch.cat([lse, options.sinks.view(heads, 1, 1, -1).expand(-1, len(q), -1, -1)], dim=2)
-        shares = lse.softmax(dim=2)[:, :, : output.shape[2], :, None]
-        return (output * shares).sum(dim=2).to(q.dtype).transpose(0, 1).reshape(q.shape).contiguous()
 
     def _plan_single(self, pages: np.ndarray, rows: np.ndarray, hidden: np.ndarray) -> np.ndarray:
         """Add the pass over pages with one reader, and return the index of each in its results."""
@@ -144,10 +149,10 @@ class _Plan:
         # Pages in between are attended to in vain. Where they are most, a copy of the others costs less.
         dense = high - low <= 2 * len(pages) and np.bincount(pages).max() == 1
         indices, count = (pages - low, high - low) if dense else (np.arange(len(pages)), len(pages))
-        readers, bias = np.zeros((count, 1), np.int64), np.zeros((count, self._size), np.float32)
-        readers[indices, 0], bias[indices] = rows, np.where(hidden, -np.inf, 0)
+        readers, bias = np.zeros(count, np.int64), np.zeros((count, self._size), np.float32)
+        readers[indices], bias[indices] = rows, np.where(hidden, -np.inf, 0)
         read = slice(low, high) if dense else self._tensor(pages)
-        self._passes.append((read, self._tensor(readers), self._tensor(bias[None, :, None]).to(self._dtype)))
+        self._passes.append((read, self._queries(readers), self._tensor(bias[:, None, None]).to(self._dtype)))
         return indices
 
     def _plan_shared(self, pages: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -163,8 +168,12 @@ class _Plan:
         visited = distinct.repeat(visits)
         adjacent = (np.diff(visited) == 1).all()
         read = slice(int(visited[0]), int(visited[-1]) + 1) if adjacent else self._tensor(visited)
-        self._passes.append((read, self._tensor(readers).view(-1, width), None))
+        self._passes.append((read, self._queries(readers), None))
         return indices
+
+    def _queries(self, rows: np.ndarray) -> Tensor:
+        """Where the heads of `rows` lie among all queries."""
+        return self._tensor((rows[:, None] * len(self._heads) + self._heads).flatten())
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return to_device(values, self._device)
