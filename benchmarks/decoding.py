@@ -4,7 +4,7 @@ python -m benchmarks.decoding --against PATH --precision bf16
 
 A round is the grpo workload's 2 prompts with 8 samples of 64 tokens, without a stop token. Its decoding is its time
 less that of a round of one token, which is the prefill. That also takes away what a sampler sets up for each round,
-such as packed weights, so the set-up is added back. It is the time of a round of one token for one tiny prompt.
+such as packed weights, so the set-up is added back. It is the time of a round of one token for two tiny prompts.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def side(tree: str, model: str, precision: str, compile: str | None, rounds: int
     batches = [one.prompts for one in rounds_of(WORKLOAD, load_tokenizer(model), rounds)]
     turn.done()
     for prompts in batches:
-        turn.done(whole=seconds(prompts, TOKENS), prefill=seconds(prompts, 1), set_up=seconds([prompts[0][:2]], 1))
+        turn.done(whole=seconds(prompts, TOKENS), prefill=seconds(prompts, 1), set_up=seconds([prompts[0][:2]] * 2, 1))
 
 
 def step_milliseconds(figures: dict[str, float]) -> float:

@@ -26,8 +26,11 @@ USUAL_TOKENS = 1024
 
 
 def compile_blocks(scorer: Scorer, layers: bool = True) -> None:
-    """Compile the output layer with its softmax, and with `layers` the norms, projections and MLPs of packed layers."""
-    if isinstance(scorer, Actor):
+    """Compile the output layer with its softmax, and with `layers` the norms, projections and MLPs of packed layers.
+
+    Without `layers`, the weights get their gradients in the same order as they do without the compiler.
+    """
+    if isinstance(scorer, Actor) and (layers or scorer.model.get_output_embeddings().bias is None):
         scorer.score_chunk = _compiled(head.plain_score_chunk, 0)
     for layer in families.layers_of(scorer) if layers and scorer.packs else ():
         for name, module in layer.named_children():
@@ -61,18 +64,23 @@ def _compiled(function: Callable[..., Any], dim: int) -> Callable[..., Any]:
     config.recompile_limit, config.optimize_ddp = max(config.recompile_limit, 64), False
     torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it can fail only in a forward pass
     # Without `deterministic`, the compiler times several orders of summation and keeps the fastest.
-    optimized = torch.compile(_own_code(function), fullgraph=True, options={"deterministic": True})
+    # Mixed-order reductions guard on the number of tokens, and USUAL_TOKENS would decide that guard.
+    options: dict[str, Any] = {"deterministic": True, "triton.mix_order_reduction": False}
+    optimized, failed = torch.compile(_own_code(function), fullgraph=True, options=options), False
 
     def call(*args: Any) -> Any:
-        nonlocal optimized
+        nonlocal failed
         if any(isinstance(value, Tensor) and value.shape[dim] < 2 for value in args):
             return function(*args)  # torch would compile again for these sizes
+        args = tuple(_with_open_size(value, dim) if isinstance(value, Tensor) else value for value in args)
         try:
-            return optimized(*(_with_open_size(value, dim) if isinstance(value, Tensor) else value for value in args))
-        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+            if not failed:
+                return optimized(*args)
+        except (AssertionError, TorchDynamoException, FailOnRecompileLimitHit) as error:
             log.warning("%s runs without the compiler, which failed: %s", function.__qualname__, _first_line(error))
-            optimized = function
-        return function(*args)
+            failed = True
+        with torch.compiler.set_stance("eager_on_recompile"):  # checkpointing must repeat what did run compiled
+            return optimized(*args)
 
     return call
 

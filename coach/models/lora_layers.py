@@ -95,8 +95,9 @@ class LoraLinear(Adapter, loralib.Linear):
             result = prepacking.linear(rows, self.weight, self.bias)
         if (matrices := self._matrices(x.dtype)) is not None:
             low_rank = plain_tensor(nn.functional.linear(rows, matrices[0]))
-            result = plain_tensor(result).addmm_(low_rank, materialize(matrices[1]).T, alpha=self.scaling)
-        return result.view(*x.shape[:-1], -1)
+            add = Tensor.addmm_ if type(result) is Tensor else torch.addmm  # an engine's result may be a view
+            result = add(plain_tensor(result), low_rank, materialize(matrices[1]).T, alpha=self.scaling)
+        return result.view(*x.shape[:-1], result.shape[-1])
 
     def added_to(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
         change = b @ a * self.scaling

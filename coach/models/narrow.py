@@ -4,7 +4,7 @@ The copy has the model's class and every one of its modules, under the same name
 """
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -31,7 +31,8 @@ _TOKEN_FIELDS = re.compile(r".*_(token_id|token_index)$")
 
 def count_weights(model: nn.Module) -> int:
     """The values of all parameters, quantised ones included."""
-    return sum(weight.shape.numel() for weight in (*model.parameters(), *quantize.packed(model).values()))
+    weights: list[Any] = [*model.parameters(), *quantize.packed(model).values()]
+    return sum(weight.shape.numel() for weight in weights)
 
 
 def configs_of(model: PreTrainedModel) -> Iterator[PreTrainedConfig]:
@@ -69,7 +70,7 @@ def tune_like(copy: PreTrainedModel, model: PreTrainedModel) -> None:
     copy.requires_grad_(True)
 
 
-def structure(model: nn.Module) -> Hashable:
+def structure(model: nn.Module) -> tuple[Any, ...]:
     """All of `model` that a config decides, but for sizes. It shows replaced modules, hooks and flipped switches."""
     return tuple(
         (

@@ -46,6 +46,7 @@ class Sizes:
     """The attention heads of a layer whose scores exist as a whole matrix. 0 with a fused kernel."""
     cache: int
     """The keys and values of one token."""
+    packs: bool
 
     @property
     def total(self) -> int:
@@ -120,6 +121,7 @@ def _architecture(model: PreTrainedModel, config: PreTrainedConfig) -> dict[str,
         "kept": round(kept_share * sum(_linear_activations(layer, text) for layer in layers or [model.base_model])),
         "score_heads": 0 if fused else getattr(text, "num_attention_heads", 0),
         "cache": cache_values(model),
+        "packs": families.packs(config),
     }
 
 

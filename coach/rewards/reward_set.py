@@ -207,7 +207,7 @@ class RewardSet:
         self._statistics = {name: model.statistics() for name, model in models.items() if config.normalize_reward}
         self._classifiers = {name: r for name, r in named.items() if r.model is not None and name not in models}
         self._caller = RewardCaller({name: r for name, r in named.items() if r.model is None}, config)
-        self._world, self._micro_batch_tokens = world, micro_batch_tokens
+        self._world, self.micro_batch_tokens = world, micro_batch_tokens
         self.rewards = list(rewards)
         self.has_rule = any(isinstance(reward, Rule) for reward in rewards)
         """Whether any reward reads the `turns` of `PromptCompletions`."""
@@ -246,7 +246,7 @@ class RewardSet:
         texts = [text for inputs in by_prompt for text in zip(inputs.prompts, inputs.completions, strict=True)]
         if name not in self._reading_ids:
             groups = [model.group(*text) for text in texts]
-        scores = model.score_groups(groups, self._world, self._micro_batch_tokens)
+        scores = model.score_groups(groups, self._world, self.micro_batch_tokens)
         if statistics := self._statistics.get(name):
             scores = [(score - statistics["mean"]) / (statistics["std"] + 1e-8) for score in scores]
         return [RewardResult(check_score(name, score, *text)) for score, text in zip(scores, texts, strict=True)]

@@ -104,9 +104,10 @@ class Responder:
             by_prompt = [responses[start : start + size] for start in range(0, len(responses), size)]
             return self._scored(prompts, by_prompt, first_draw)
 
-    def limit_cache(self, tokens: int) -> None:
-        """Sample with at most so many tokens in the key-value cache from now on."""
-        self._config = self._config.with_defaults({"cache_tokens": tokens})
+    def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
+        """The most in the key-value cache, and in a reward model's pass, from now on."""
+        self._config = self._config.with_defaults({"cache_tokens": cache_tokens})
+        self._rewards.micro_batch_tokens = micro_batch_tokens
 
     def close(self) -> None:
         """It holds nothing that needs closing."""
@@ -193,9 +194,9 @@ class EpisodeResponder:
         with self.seconds.timing("reward"):
             return [sample_of(first_draw + index // self._size, episode) for index, episode in enumerate(episodes)]
 
-    def limit_cache(self, tokens: int) -> None:
+    def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
         """As a `Responder`'s."""
-        self.runner.limit_cache(tokens)
+        self.runner.limit_cache(cache_tokens)
 
     def close(self) -> None:
         """Close the environments."""

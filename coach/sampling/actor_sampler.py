@@ -23,15 +23,15 @@ from coach.strategies.hardware import host_bytes
 from coach.strategies.prepared import PreparedModel
 
 CPU_CACHE_TOKENS = 32768
-"""A CPU decodes no faster with more."""
+"""A CPU decodes no faster with more. Padded rows get no more either, since they are all prefilled in one pass."""
 
 
 def default_cache_tokens(actor: Actor) -> int:
     """Where no trainer has chosen: what half of a GPU's free memory holds. It is taken only as rows need it."""
-    if actor.device.type == "cpu":
+    if actor.device.type == "cpu" or not actor.packs:
         return CPU_CACHE_TOKENS
     free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return max(1024, free // 2 // max(1, cache_values(actor.model) * actor.model.dtype.itemsize))
+    return max(1024, free // 2 // (cache_values(actor.model) * actor.model.dtype.itemsize))
 
 
 def tokens_at_once(device: torch.device) -> int:

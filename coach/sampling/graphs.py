@@ -69,9 +69,11 @@ class Graphs:
         restore()
 
     def _record(self, step: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the capture.
         graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs.values()), None)
         torch.cuda.synchronize()
+        free, total = torch.cuda.mem_get_info()
+        if free < total / 8:  # a capture can neither use nor release cached memory. Emptying takes longer than it does
+            torch.cuda.empty_cache()
         with torch.cuda.stream(self._stream):
             # Other threads, such as NCCL's and the checkpoint writer, go on using the GPU.
             graph.capture_begin(pool=other.pool() if other else None, capture_error_mode="thread_local")

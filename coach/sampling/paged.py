@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -157,7 +158,7 @@ class PagedDecoder:
         rows = sorted(new, key=lambda row: self._tables[row].length > new[row])
         tables, counts = [self._tables[row] for row in rows], [new[row] for row in rows]
         spans = [np.arange(table.length - count, table.length) for table, count in zip(tables, counts, strict=True)]
-        tokens = [
+        tokens: list[Any] = [
             (row.ids[span[0] : table.length], span, np.array(table.pages)[span // size], span % size)
             for row, table, span in zip(rows, tables, spans, strict=True)
         ]
@@ -170,7 +171,7 @@ class PagedDecoder:
             # Written first, so that a row can read the pages that another fills in this same pass.
             cache = self._cache.layers[layer]
             cache[pages, :, :, slots] = torch.cat([k, v]).movedim(2, 0)
-            outputs = [together(layer, *(part[:, :, :later] for part in (q, k, v)), options)] if fresh else []
+            outputs = [together(layer, q[:, :, :later], k[:, :, :later], v[:, :, :later], options)] if fresh else []
             for queries, (held, length) in zip(q.split([later, *counts[fresh:]], dim=2)[1:], pasts, strict=True):
                 keys, values = cache.movedim(0, 2).index_select(2, held).flatten(2, 3)[:, None, :, :length]
                 outputs.append(attend(queries, keys, values, options))

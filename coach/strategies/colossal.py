@@ -23,6 +23,8 @@ _CHUNK_VALUES = 2**25
 class _ColossalEngine(Engine):
     """Removes ColossalAI's gradient hooks when it is deleted: they form a cycle that Python cannot collect."""
 
+    compiles_layers = False
+
     _hooks: Collection[tuple[dict[int, Any], int]] = ()
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from coach.errors import CoachError
 from coach.models import stored
@@ -90,6 +89,8 @@ class Engine:
     keeps_gradients: ClassVar[bool] = False
     """Whether the gradients' memory stays allocated between steps."""
     needs_half_precision: ClassVar[bool] = False
+    compiles_layers: ClassVar[bool] = True
+    """False if all ranks must get their gradients in one order. A rank without work runs no compiled code."""
 
     @classmethod
     def buffer_bytes(cls, sizes: Sizes, itemsize: int) -> float:
@@ -220,8 +221,7 @@ class Engine:
         """Run what can be compiled of an actor, critic or reward model through `torch.compile` from now on."""
         if not isinstance(self.module, Scorer):
             return
-        wrapped = any(type(p) not in (nn.Parameter, DTensor) for p in self.module.parameters())  # as Gemini's are
-        compile_blocks(self.module, layers=not wrapped)
+        compile_blocks(self.module, self.compiles_layers)
         if self.world.device.type != "cpu":  # a CPU decodes faster on packed weights, which the compiler refuses
             compile_blocks(cast(Scorer, self._plain_copy))
 

@@ -13,6 +13,8 @@ import psutil
 import torch.distributed as dist
 
 _VARIABLE = "GLOO_SOCKET_IFNAME"
+_OWN = "COACH_CHOSEN_IFNAME"
+"""A process that this one starts inherits both, and must not take coach's choice for the user's."""
 
 
 def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
@@ -23,14 +25,14 @@ def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
     route = _route_to(master)
     on_master = route is None or route[0] == route[1] or ipaddress.ip_address(route[0]).is_loopback
     store.set(f"address/{rank}", "" if route is None or on_master else route[0])
-    if os.environ.get(_VARIABLE):
+    if os.environ.get(_VARIABLE, "") not in ("", os.environ.get(_OWN)):
         return
     if on_master:  # its route to itself says nothing, so it takes the route to another host, if there is one
         others = store.multi_get([f"address/{number}" for number in range(size)])
         route = _route_to(next(filter(None, others), b"127.0.0.1").decode())
     for name, addresses in psutil.net_if_addrs().items():
         if route and any(each.address.partition("%")[0] == route[0] for each in addresses):
-            os.environ[_VARIABLE] = name
+            os.environ[_VARIABLE] = os.environ[_OWN] = name
             return
 
 

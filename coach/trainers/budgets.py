@@ -77,7 +77,7 @@ class Budgets:
         estimate = self._estimate(stored)
         self._chosen = estimate.choices.micro_batch_tokens
         if estimate.workload.samples:
-            trainer.source.limit_cache(estimate.choices.cache_tokens)
+            trainer.source.limit_tokens(estimate.choices.cache_tokens, self.micro_batch_tokens)
         values = choosing.chosen(estimate, config) | self._compile(estimate, stored, previous.resumes)
         trainer.position.chosen = record = values | choosing.layout_of(estimate.machine)
         if config.output:
@@ -85,7 +85,7 @@ class Budgets:
         lowered = f"micro_batch_tokens is {self.micro_batch_tokens} since the run ran out of memory"
         return [*choosing.announcement(values, stored), *[lowered] * (self.micro_batch_tokens < self._chosen)]
 
-    def _compile(self, estimate: MemoryEstimate, stored: choosing.Values | None, resumes: bool) -> choosing.Values:
+    def _compile(self, estimate: MemoryEstimate, stored: choosing.Values | None, resumes: bool) -> dict[str, bool]:
         """Compile the models if that is wanted. Gives the choice, if there was one to make."""
         trainer, wanted = self._trainer, self._trainer.strategy.compile
         if automatic := wanted == "auto":
@@ -97,7 +97,7 @@ class Budgets:
         for model in trainer.models.values() if wanted else ():
             if isinstance(model, PreparedModel):
                 model.engine.compile()
-        return {"compile": wanted} if automatic else {}
+        return {"compile": bool(wanted)} if automatic else {}
 
     def _estimate(self, stored: choosing.Values | None) -> MemoryEstimate:
         trainer, config, source = self._trainer, self._trainer.config, self._trainer.source

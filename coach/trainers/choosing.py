@@ -134,4 +134,5 @@ def _largest_cache(workload: Workload, machine: Machine, choices: Choices) -> in
         most = _CACHE_STEP * max(1, (formulas.cache_tokens + spare / formulas.cache_bytes_per_token) // _CACHE_STEP)
     if usable := workload.lengths.cache_tokens(machine.ranks):
         most = min(most, _CACHE_STEP * math.ceil(usable / _CACHE_STEP))
-    return int(min(most, CPU_CACHE_TOKENS) if machine.gpu_bytes is None or most == math.inf else most)
+    paged_on_gpu = machine.gpu_bytes is not None and workload.models[0].sizes.packs
+    return int(most if paged_on_gpu and most < math.inf else min(most, CPU_CACHE_TOKENS))

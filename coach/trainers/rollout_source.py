@@ -96,9 +96,9 @@ class RolloutSource(Source):
     def steps_for(self, draws: int) -> int:
         return draws // self.step_size
 
-    def limit_cache(self, tokens: int) -> None:
-        self.maker.responder.limit_cache(tokens)
-        self.maker.evaluator.limit_cache(tokens)
+    def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
+        self.maker.responder.limit_tokens(cache_tokens, micro_batch_tokens)
+        self.maker.evaluator.limit_tokens(cache_tokens, micro_batch_tokens)
 
     def settings(self) -> dict[str, Any]:
         names = getattr(self._config, "reward", [reward.name for reward in self.maker.rewards])

@@ -137,7 +137,7 @@ class Source(ABC):
         """How many steps it takes to draw so many rows."""
 
     @abstractmethod
-    def limit_cache(self, tokens: int) -> None:
+    def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
         """Sample with at most so many tokens in the key-value cache from now on."""
 
     def settings(self) -> dict[str, Any]:
@@ -234,9 +234,9 @@ class RowSource(Source):
         epochs, done = divmod(draws, size)
         return (epochs + 1) * math.ceil(size / batch_size) - math.ceil((size - done) / batch_size)
 
-    def limit_cache(self, tokens: int) -> None:
+    def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
         if self._responder:
-            self._responder.limit_cache(tokens)
+            self._responder.limit_tokens(cache_tokens, micro_batch_tokens)
 
     def _steps(self) -> int:
         per_epoch = math.ceil(len(self.streams["data"].rows) / self._config.batch_size)

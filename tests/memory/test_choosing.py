@@ -14,15 +14,16 @@ from coach.cli.main import main
 from coach.config.model import TuningConfig
 from coach.jobs import disk
 from coach.memory import estimate_memory
-from coach.models import Actor
+from coach.models import Actor, RewardModel
 from coach.models.sizes import sizes_of, sizes_of_loaded
+from coach.rewards.models import ModelReward
 from coach.runs import files
 from coach.sampling import ActorSampler
 from coach.trainers import choosing
-from coach.trainers.memory import GIB, Choices, Machine
+from coach.trainers.memory import GIB, Choices, Lengths, Machine
 from coach.trainers.migration import defaults_of
 from tests import toy
-from tests.tiny import tiny_folder
+from tests.tiny import tiny_folder, tiny_model
 
 TEXTS = [{"prompt": "the film", "completion": " was good" * count} for count in range(1, 9)]
 
@@ -145,6 +146,24 @@ def test_a_trainer_class_gives_its_sampler_the_cache_that_it_chose():
         fit()
     assert sampling.call_args.args[1].cache_tokens == 2048, "24 responses of one page each, rounded up"
     assert trainer.budgets.micro_batch_tokens == 4096 and trainer.config.cache_tokens is None
+
+
+def test_a_reward_model_gets_the_size_of_a_micro_batch_that_was_chosen():
+    reward = RewardModel(tiny_model("gpt2"))
+    _, fit = toy.toy_run("grpo", toy.strategy_named("naive"), max_steps=1, reward=reward)
+    with (
+        mock.patch.object(choosing, "_ON_CPU", [(False, (48,))]),
+        mock.patch.object(ModelReward, "score_groups", autospec=True, side_effect=ModelReward.score_groups) as scoring,
+    ):
+        fit()
+    assert scoring.call_args.args[3] == 48
+
+
+@pytest.mark.parametrize(("family", "cache_tokens"), [("llama", range(10**5, 10**7)), ("bloom", [32768])])
+def test_only_a_paged_cache_grows_with_the_gpu(tmp_path, family, cache_tokens):
+    workload = estimate_memory("grpo", tiny_folder(tmp_path, family)).workload
+    workload = replace(workload, lengths=Lengths(2000, sampled_tokens=10**6))
+    assert choosing.choose(workload, Machine(1, 1, 80 * GIB, None), {}).choices.cache_tokens in cache_tokens
 
 
 def test_a_run_of_the_first_release_keeps_its_values(llama_8b):

@@ -49,6 +49,7 @@ def test_the_memory_limit_is_the_least_of_the_cgroup_and_its_ancestors(case, tmp
 @pytest.mark.parametrize(("given", "expected"), [("", ("lo", "lo0")), ("ib0", ("ib0",))])
 def test_ranks_on_one_host_use_the_loopback_unless_the_user_chose(given, expected, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", given)
+    monkeypatch.setenv("COACH_CHOSEN_IFNAME", "")
     choose_gloo_interface(dist.HashStore(), 0, 1)
     assert os.environ["GLOO_SOCKET_IFNAME"] in expected
 
@@ -67,3 +68,10 @@ def test_windows_users_are_sent_to_wsl(program, code, start):
     ended = subprocess.run([sys.executable, "-S", "-c", windows], cwd=ROOT, capture_output=True, text=True, check=False)
     assert (ended.returncode, ended.stderr.startswith(start)) == (1, True)
     assert "install coach inside WSL" in ended.stderr.splitlines()[-1]
+
+
+def test_an_interface_that_a_parent_process_chose_is_chosen_anew(monkeypatch):
+    for name in ("GLOO_SOCKET_IFNAME", "COACH_CHOSEN_IFNAME"):
+        monkeypatch.setenv(name, "ib0")
+    choose_gloo_interface(dist.HashStore(), 0, 1)
+    assert os.environ["GLOO_SOCKET_IFNAME"] in ("lo", "lo0")

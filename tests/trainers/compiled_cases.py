@@ -27,6 +27,7 @@ def compiled(function, *arguments):
 def cases(folder):
     for case in ONE_STEP:
         yield ("one_step", *case), partial(compiled, one_step, *case, 8)
+    yield ("idle",), partial(compiled, one_step, "grpo", "colossalai_zero2", 4096)
     yield ("lora",), partial(compiled, one_step, "grpo", "fsdp", 8, 2)
     for case in RESUMED:
         yield ("resumed", *case), partial(compiled, stopped_and_resumed, folder, *case)

@@ -67,6 +67,20 @@ def test_a_part_that_fails_to_compile_runs_without_and_says_so(traces, monkeypat
     assert caplog.text.count("LlamaMLP.forward runs without the compiler") == 1
 
 
+def test_what_was_compiled_before_a_failure_stays_so_for_checkpointing(traces, monkeypatch, caplog):
+    """Under LoRA the first layer's input needs no gradient, so the second layer is traced anew."""
+
+    def failing(function):
+        return lambda module, x, *more: (x.requires_grad and print()) or function(module, x, *more)
+
+    monkeypatch.setattr(
+        compiling, "_own_code", lambda function: failing(function) if function.__name__ == "project" else function
+    )
+    found, expected = (gradients_of("sft", "llama", compile, lora_rank=2, checkpoint=True) for compile in (True, False))
+    assert distance(found[0], expected[0]) < 1e-5
+    assert caplog.text.count("project runs without the compiler") == 1
+
+
 def test_true_without_a_compiler_is_an_error(monkeypatch):
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("/no/such/compiler",))
     monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
@@ -129,7 +143,8 @@ def test_compiled_ranks_give_the_samples_and_gradients_of_one_eager_process(laun
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_so_they_do_with_lora(launched):
+def test_so_they_do_with_lora_and_beside_an_idle_rank(launched):
+    assert_same_step(launched("idle")[1], alone("grpo", "naive"), "colossalai_zero2")
     assert_same_step(launched("lora")[1], alone("grpo", "naive", lora_rank=2), "fsdp")
 
 
