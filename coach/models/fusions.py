@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from coach.models.forwards import Forward
 from coach.models.packing import Attend, attention_options
+from coach.models.prepacking import outputs
 from coach.models.transfer import materialize, plain_tensor
 
 _LLAMA_LIKE = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
@@ -42,7 +43,7 @@ def is_fused_attention(module: nn.Module) -> bool:
 def project(block: Any, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """An attention block's queries, keys and values, with rotary positions: [1, heads, tokens, head size]."""
     heads = (*x.shape[:2], -1, block.head_dim)
-    q, k, v = block.q_proj(x).view(heads), block.k_proj(x).view(heads), block.v_proj(x).view(heads)
+    q, k, v = (part.view(heads) for part in outputs(x, block.q_proj, block.k_proj, block.v_proj))
     if "q_norm" in block._modules:
         q, k = block.q_norm(q), block.k_norm(k)
     rotate = _Rotation.apply if torch.is_grad_enabled() else _rotated
@@ -60,12 +61,12 @@ def attention(
         return type(block).forward(block, *args, **kwargs)
     q, k, v = project(block, kwargs["hidden_states"], *kwargs["position_embeddings"])
     output = coach_attend(block.layer_idx, q, k, v, attention_options(block, block.scaling))
-    return block.o_proj(output.transpose(1, 2).flatten(2)), None
+    return outputs(output.transpose(1, 2).flatten(2), block.o_proj)[0], None
 
 
 def _feed_forward(block: Any, x: Tensor) -> Tensor:
-    gate, up = plain_tensor(block.gate_proj(x)), plain_tensor(block.up_proj(x))
-    return block.down_proj(_Gate.apply(gate, up) if torch.is_grad_enabled() else _gated(gate, up))
+    gate, up = map(plain_tensor, outputs(x, block.gate_proj, block.up_proj))
+    return outputs(_Gate.apply(gate, up) if torch.is_grad_enabled() else _gated(gate, up), block.down_proj)[0]
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:

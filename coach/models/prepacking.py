@@ -4,7 +4,7 @@ BLAS copies a weight into a layout of its own at every product. For a few rows t
 a round of sampling keeps those copies.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -26,16 +26,30 @@ _USUAL_ROWS = 16
 _Product = Callable[[Tensor, Tensor | None], Tensor]
 _products: dict[int, _Product | None] = {}
 """By a weight's address. One is prepacked at its first use."""
+_joined: dict[nn.Module, Callable[[Tensor], Sequence[Tensor]] | None] = {}
+"""For each plain linear layer, the product of those that `outputs` is given with it as the first."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch's `linear` up to rounding. It is faster for the weights of a model that is `prepacked`."""
-    if _products and not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and type(x) is Tensor:
-        address = weight.data_ptr() if type(weight) in (Tensor, nn.Parameter) else None
-        if address in _products and x.numel() // x.shape[-1] in ROWS:
-            product = _products[address] = _products[address] or _prepack(weight)
-            return product(x, bias)
+    if _gains(x) and type(weight) in (Tensor, nn.Parameter) and (address := weight.data_ptr()) in _products:
+        product = _products[address] = _products[address] or _prepack(weight)
+        return product(x, bias)
     return nn.functional.linear(x, weight, bias)
+
+
+def outputs(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
+    """Each layer's output for `x`. Those of a model that is `prepacked` come from one product."""
+    if not (_gains(x) and (_joined.get(layers[0]) or all(layer in _joined for layer in layers))):
+        return [layer(x) for layer in layers]
+    product = _joined[layers[0]] = _joined[layers[0]] or _join(layers)
+    return product(x)
+
+
+def _gains(x: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not _products:
+        return False
+    return type(x) is Tensor and x.numel() // x.shape[-1] in ROWS
 
 
 @contextmanager
@@ -47,11 +61,14 @@ def prepacked(model: nn.Module) -> Iterator[None]:
     _products.update(dict.fromkeys(addresses))
     for layer in plain:
         layer.forward = Forward(_FORWARDS[type(layer)], layer)
+        if type(layer) is nn.Linear and not (layer._forward_hooks or layer._forward_pre_hooks):
+            _joined[layer] = None
     try:
         yield
     finally:
         for layer in plain:
             del layer.forward
+            _joined.pop(layer, None)
         for address in addresses:
             del _products[address]
 
@@ -77,6 +94,14 @@ def library_for(dtype: torch.dtype) -> str | None:
     return "oneDNN" if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported() else None
 
 
+def _join(layers: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]]:
+    """The layers all have a bias, or none has."""
+    sizes = [layer.out_features for layer in layers]
+    product = _prepack(torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight)
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    return lambda x: product(x, bias).split_with_sizes(sizes, -1) if len(sizes) > 1 else (product(x, bias),)
+
+
 def _prepack(weight: Tensor) -> _Product:
     weight = weight.detach()
     if library_for(weight.dtype) == "oneDNN":
@@ -84,6 +109,6 @@ def _prepack(weight: Tensor) -> _Product:
         pointwise = torch.ops.mkldnn._linear_pointwise.default
         return lambda x, bias: pointwise(x, packed, bias, "none", [], "")
     packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
-    compute = torch.ops.mkl._mkl_linear.default
+    compute, shape_only = torch.ops.mkl._mkl_linear.default, weight.new_empty(()).expand(weight.shape)
     # torch uses the copy only for the number of rows that it is told. MKL's layout serves any number.
-    return lambda x, bias: compute(x, packed, weight, bias, x.numel() // x.shape[-1])
+    return lambda x, bias: compute(x, packed, shape_only, bias, x.numel() // x.shape[-1])

@@ -69,7 +69,7 @@ def by_page(
 ) -> Tensor:
     """`paged_attention` in torch's operators. It reads the lengths on the host, which costs a CPU nothing."""
     lengths = tuple(past.tolist())
-    pages = table[:, : max(0, *lengths) // cache.shape[3] + 1].cpu().numpy().tobytes()
+    pages = table.cpu().numpy()[:, : max(0, *lengths) // cache.shape[3] + 1].tobytes()
     plan = _plan(pages, lengths, cache.shape[3], options.window, q.shape[1], k.shape[1], q.dtype, q.device)
     return plan(q, k, v, cache, options)
 

@@ -60,7 +60,8 @@ def gumbel_max(logits: Tensor, keys: Tensor, position: Tensor | int) -> tuple[Te
     total probability and then a token in it, so it needs noise for a few hundred values and not the whole vocabulary.
     """
     rows, vocab = logits.shape
-    blocks = nn.functional.pad(logits, (0, -vocab % _BLOCK), value=-math.inf).view(rows, -1, _BLOCK)
+    padded = nn.functional.pad(logits, (0, -vocab % _BLOCK), value=-math.inf) if vocab % _BLOCK else logits
+    blocks = padded.reshape(rows, -1, _BLOCK)
     noise = _gumbel(keys, position, _BLOCK + blocks.shape[1])
     totals = blocks.logsumexp(dim=2)
     block = (totals + noise[:, _BLOCK:]).argmax(dim=1)

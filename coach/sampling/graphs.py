@@ -42,7 +42,8 @@ class Graphs:
         if self.enabled:
             self._graphs[kind].replay()
         else:
-            step()
+            with torch.inference_mode():  # it makes each of the step's many views cheaper
+                step()
 
     def _capture(self, kind: Hashable, step: Callable[[], Tensor], state: Sequence[Tensor]) -> None:
         """Keep the graph only if it does what the eager step does. `state` ends as it began."""

@@ -142,7 +142,9 @@ def test_a_prepacked_layer_gives_torchs_product_for_any_number_of_rows(library, 
 
 
 @on_x86
-@pytest.mark.parametrize(("family", "lora_rank", "layers"), [("llama", 0, 15), ("llama", 2, 15), ("gpt2", 0, 9)])
+@pytest.mark.parametrize(
+    ("family", "lora_rank", "layers"), [("llama", 0, 9), ("qwen2", 0, 9), ("llama", 2, 15), ("gpt2", 0, 9)]
+)
 def test_each_round_prepacks_every_weight_once_and_anew(family, lora_rank, layers, monkeypatch):
     monkeypatch.setattr(prepacking, "SMALL_WEIGHT", 0)
     plain, wanted = tiny_model(family, eos_token_id=None, initializer_range=0.3), requests()
