@@ -97,8 +97,11 @@ def main(run: Run) -> None:
     if workload.turns > 1:
         given["rollout_func"] = partial(play, workload.turns, {row["prompt"]: row for row in rows})
         given["reward_funcs"], rows = outcome_reward, [{"prompt": episodes.opening(row)} for row in rows]
-        # All episodes are played together. In one backward pass they would take twice the memory of any other workload.
-        shared |= {"per_device_train_batch_size": workload.samples, "gradient_accumulation_steps": workload.rows}
+        # All episodes are played together. Eight in one backward pass would not fit beside coach in 23 GiB.
+        shared |= {
+            "per_device_train_batch_size": 4,
+            "gradient_accumulation_steps": workload.rows * workload.samples // 4,
+        }
     if workload.lora_rank:
         given["peft_config"] = LoraConfig(r=workload.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
     trainer, config = (getattr(trl, workload.trainer.upper() + kind) for kind in ("Trainer", "Config"))
