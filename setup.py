@@ -20,8 +20,8 @@ setup(
     },
     exclude_package_data={"": ["*.pyc"]},
     install_requires=[
-        "torch>=2.11",
-        "transformers>=5.17,<6",
+        "torch>=2.11,<2.17",
+        "transformers>=5.17,<5.28",
         "datasets>=4",
         "docstring-parser>=0.16",
         "filelock>=4.7",

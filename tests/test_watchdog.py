@@ -10,7 +10,9 @@ START = "import os, re, time\nfrom coach import watchdog\nwatchdog.REMINDER_SECO
 
 
 def run(script):
-    return subprocess.run([sys.executable, "-c", START + script], capture_output=True, text=True, timeout=60)
+    return subprocess.run(
+        [sys.executable, "-Wignore:This process", "-c", START + script], capture_output=True, text=True, timeout=60
+    )
 
 
 def test_a_long_wait_is_named_again_and_again(monkeypatch, caplog):

@@ -12,11 +12,13 @@ import codecs
 import csv
 import gzip
 import hashlib
+import io
 import json
 import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -120,9 +122,11 @@ def _read_text(file: IO[str], path: Path) -> Iterator[Record]:
 
 def _check_expansion(path: Path) -> None:
     """Refuse an archive that is compressed far more than text can be, before minutes go into reading its rows."""
-    with path.open("rb") as compressed, gzip.open(compressed) as file:
-        while compressed.tell() < _SAMPLED_BYTES and file.read(2**20):
-            if file.tell() > max(MAX_EXPANSION * compressed.tell(), _ALWAYS_ALLOWED_BYTES):
+    with path.open("rb") as compressed:
+        sample = compressed.read(_SAMPLED_BYTES)
+    with gzip.open(io.BytesIO(sample)) as file, suppress(EOFError):  # the sample may end within the stream
+        while file.read(2**20):
+            if file.tell() > max(MAX_EXPANSION * len(sample), _ALWAYS_ALLOWED_BYTES):
                 raise CoachError(
                     f"{path}: the file unpacks to more than the limit of {MAX_EXPANSION} times its size, so it holds "
                     "little but repeats. If that is meant, unpack it first"

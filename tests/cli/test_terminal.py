@@ -124,7 +124,9 @@ def test_a_run_opens_with_a_summary_and_closes_with_what_it_wrote_and_a_command_
     lead, _, command = lines.pop(3).partition(": ")
     assert lead == "If it ends early, to go on"
     assert arguments_of(command) == ["sft", "--config", f"{run}/config.yaml", "--output", str(run)]
-    assert lines.pop(3).endswith(": --strategy naive --gradient_checkpointing false --micro_batch_tokens 4096")
+    assert lines.pop(3).endswith(
+        ": --strategy naive --gradient_checkpointing false --micro_batch_tokens 4096 --compile false"
+    )
     assert re.fullmatch(r"step 1/2: loss [\d.]+, \d\d:\d\d left", lines[3])
     written = [f"  {run / name}" for name in ("model", "metrics.jsonl", "report.html", "checkpoints/step-2")]
     assert lines[5:11] == ["Finished at step 2. Wrote:", *written, "Next:"]

@@ -108,6 +108,8 @@ def rendered(tokenizer, messages, tools, **options):
     for parts, dumped in ((False, False), (False, True), (True, False)):
         given = deepcopy(messages)
         for message in given:
+            if "reasoning_content" in message:  # transformers 5.17 does not yet give it this second name
+                message["thinking"] = message["reasoning_content"]
             if parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
             for call in message.get("tool_calls", ()) if dumped else ():

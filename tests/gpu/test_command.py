@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import sys
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -52,7 +53,11 @@ def test_a_hang_is_ended_with_its_children_and_shows_where_it_was(tmp_path, monk
     assert (stored["hangs"]["status"], "in hangs" in stored["hangs"]["error"]) == ("timed out", True)
     assert (stored["passes"]["status"], stored["passes"]["error"]) == ("not run", "its part ran out of time")
     child = stored["hangs"]["figures"]["child"]
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        deadline = time.monotonic() + 20  # a killed process takes a moment to end
+        while psutil.Process(child).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline, "the child is still running"
+            time.sleep(0.05)
 
 
 def test_no_results_are_lost(tmp_path):

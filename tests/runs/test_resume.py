@@ -7,6 +7,7 @@ import shutil
 import signal
 import threading
 from contextlib import nullcontext
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -122,7 +123,7 @@ def test_a_finished_run_says_so_and_more_steps_keep_the_schedules_end(tmp_path, 
         contents(tmp_path)[tmp_path / "model" / "model.safetensors"] != before[tmp_path / "model" / "model.safetensors"]
     )
     config = yaml.safe_load((tmp_path / "config.yaml").read_text())
-    assert (config["max_steps"], config["precision"], config["versions"]["torch"]) == (4, "bf16", torch.__version__)
+    assert (config["max_steps"], config["precision"], config["versions"]["torch"]) == (4, "bf16", version("torch"))
 
 
 @pytest.mark.parametrize(
