@@ -109,13 +109,14 @@ class _StandIn(ModuleType):
 
 @contextmanager
 def _stand_ins() -> Iterator[None]:
-    """0.5.0 imports packages that its ZeRO classes do not use."""
+    """0.5.0 imports packages that its ZeRO classes do not use, and TorchScript, which newer torch lacks."""
     unused = {
         "peft": ["utils", "utils.other", "utils.save_and_load"],
         "galore_torch": [],
         "bitsandbytes": ["optim", "optim.optimizer"],
     }
     with ExitStack() as cleanup:
+        cleanup.enter_context(mock.patch.object(torch.jit, "script", lambda function: function, create=True))
         for package, parts in unused.items():
             if importlib.util.find_spec(package) is None:
                 for name in (package, *(f"{package}.{part}" for part in parts)):
