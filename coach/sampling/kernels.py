@@ -95,7 +95,7 @@ def _attend(
         highest, total = higher, total * decay + tl.sum(weights, 1)
 
     if sinks is not None:
-        sink = tl.load(sinks + heads, (members < GROUP) & (split == 0), float("-inf")).to(tl.float32)
+        sink = tl.load(sinks + heads, members < tl.where(split == 0, GROUP, 0), float("-inf")).to(tl.float32)
         top = tl.maximum(highest, sink)
         output *= tl.exp(highest - top)[:, None]
         highest, total = top, total * tl.exp(highest - top) + tl.exp(sink - top)

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux show
 )
 def test_a_process_outlasts_gloos_workers(case):
     status, output = launch.run(launch.python(SCRIPT, *case))
+    output = output.partition("nanobind: leaked")[0]  # Triton 3.9 says so at every exit
     assert (status, output.splitlines()[-1]) == (3 if "error" in case else 0, "let go"), output
 
 
