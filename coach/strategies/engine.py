@@ -22,6 +22,7 @@ from coach.models import stored
 from coach.models.compiling import compile_blocks
 from coach.models.scorer import Scorer, initial_weights
 from coach.models.sizes import Sizes
+from coach.models.transfer import copy_to
 from coach.strategies.adam import ShardAdam
 from coach.strategies.hardware import ProductsInFp32, is_native
 from coach.strategies.world import World
@@ -311,9 +312,10 @@ class Engine:
     def _round_frozen(self, name: str, weight: Tensor) -> Tensor:
         """A frozen weight in the working type. If that loses bits, the original is kept for the export."""
         moved = weight.to(self._frozen_device)
-        rounded = moved.to(self.dtype)
+        rounded = moved if moved.dtype == self.dtype else copy_to(moved, moved.device, self.dtype)
         self._unrounded.pop(name, None)
-        if self._adam is not None and rounded is not moved and not torch.equal(rounded.to(moved.dtype), moved):
+        is_exact = torch.promote_types(moved.dtype, self.dtype) == self.dtype
+        if self._adam is not None and not (is_exact or torch.equal(rounded.to(moved.dtype), moved)):
             self._unrounded[name] = weight.cpu()
         return rounded
 
