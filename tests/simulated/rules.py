@@ -55,6 +55,8 @@ def counting():
 def wait(cause):
     frame = sys._getframe()
     while frame.f_back and (in_torch(frame) or frame.f_globals.get("__name__") in (__name__, f"{__package__}.device")):
+        if frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d":
+            return  # gloo finishes a reduce-scatter with a copy, which NCCL does not
         frame = frame.f_back
     cause += f" at {frame.f_globals.get('__name__')}:{frame.f_lineno}"
     if current.graph:

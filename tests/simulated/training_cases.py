@@ -51,6 +51,7 @@ COVERING = {
         Case("dpo", GEMINI, offload=True, precision="bf16"),
         Case("kto", ZERO2, lora=True),
         Case("grpo", "fsdp", offload=True),
+        Case("sft", "fsdp", lora=True, precision="bf16"),
     ],
 }
 """By the number of ranks."""
