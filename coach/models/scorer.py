@@ -47,7 +47,7 @@ class Verdict(NamedTuple):
     """The parameters of the transformers model that text never reaches, such as a vision tower's."""
 
 
-_verdicts: dict[Hashable, Verdict] = {}
+_verdicts: dict[tuple[Any, ...], Verdict] = {}
 
 
 class Routing:
