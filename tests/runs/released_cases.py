@@ -24,7 +24,9 @@ COMMANDS = {
     "grpo": f"grpo {_ONLINE} --num_samples 3",
     "trpa": f"trpa {_ONLINE} --num_samples 3 --mini_batch_size 6",
     "episodes": f"grpo {_ENV} --num_samples 3 --batch_size 2 --max_steps 6",
-    "agent": f"agent {_ENV} --sft_epochs 1 --sft_batch_size 4 --rounds 2 --batch_size 2 --max_steps 6 --ipr_loss paper",
+    # Exploration is greedy. Under the default seed two logits are one bit apart, so rounding would pick the token.
+    "agent": f"agent {_ENV} --sft_epochs 1 --sft_batch_size 4 --rounds 2 --batch_size 2 --max_steps 6 --ipr_loss paper"
+    " --seed 1",
 }
 NAMES = [*COMMANDS, "colossalchat"]
 
