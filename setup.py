@@ -50,6 +50,7 @@ setup(
         "sentence-transformers": ["sentence-transformers>=5"],
         "textworld": ["textworld[pddl]>=1.6"],
         "triton": ["triton>=3.6"],  # torch's builds for CUDA bring it along
+        "vllm": ["vllm>=0.36,<0.37"],
         "wandb": ["wandb>=0.20"],
     },
     entry_points={"console_scripts": ["coach = coach.cli.main:main"]},

@@ -101,7 +101,7 @@ class Rollout:
 
     sample: Sample
     log_probs: Tensor
-    """log pi_old: of the weights that sampled, from the training path. The sampler's if `entropies` is None."""
+    """log pi_old: of the weights at the step's start, from the training path. The sampler's if `entropies` is None."""
     entropies: Tensor | None
     """None where the algorithm needs no pass of the old policy."""
     reference_log_probs: Tensor | None
@@ -110,6 +110,10 @@ class Rollout:
     values: Tensor
     """0 where there is no critic."""
     returns: Tensor
+    sampler_log_ratios: Tensor | None = None
+    """log pi_old - log pi_sampler, where the two differ by more than rounding."""
+    importance_weights: Tensor | float = 1.0
+    """Then pi_old / pi_sampler, up to its cap. In a mini-batch the `advantages` are multiplied by it already."""
 
     @property
     def log_ratios(self) -> Tensor:
@@ -133,7 +137,7 @@ class Experience(Batch):
 
     rollouts: list[Rollout]
     on_policy: bool = True
-    """Whether the weights are still those that sampled, as in a step's first update."""
+    """Whether the weights are still those of pi_old, as in a step's first update."""
     pad_token_id: int = 0
 
     @classmethod

@@ -14,6 +14,7 @@ from coach.environments.episode import Start
 from coach.environments.runner import EpisodeRunner
 from coach.errors import CoachError
 from coach.keys import derive_key
+from coach.sampling import Sampler, make_sampler
 from coach.strategies import Strategy
 from coach.strategies.prepared import PreparedModel
 
@@ -26,7 +27,7 @@ Play = Callable[[Sequence[Start]], list[Trajectory]]
 """Plays each start to its end. Every rank calls it alike, and gets them all."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrajectoryCollector:
     """Plays episodes with a model that is loaded only if there are any. Every rank calls it, and gets them all."""
 
@@ -35,6 +36,8 @@ class TrajectoryCollector:
     tokenizer: PreTrainedTokenizerBase
     config: IPRConfig
     say: Callable[[str], None]
+    _vllm: Sampler | None = None
+    """An engine is slow to start, so it serves all stages."""
 
     def play(self, load: Callable[[], PreparedModel], starts: Sequence[Start], *, greedy: bool) -> list[Trajectory]:
         """Play `starts` with the model that `load` gives."""
@@ -45,12 +48,21 @@ class TrajectoryCollector:
         )
         options = {"tokenizer": self.tokenizer, "config": config, "strategy": self.strategy}
         played: list[Trajectory] = []
-        with EpisodeRunner(load(), self.make_env, **options) as runner:
+        actor = load()
+        if config.sampler == "vllm":
+            self._vllm = self._vllm or make_sampler(self.config, actor, self.tokenizer, self.strategy.world)
+            self._vllm.update_weights(actor, 0)
+        with EpisodeRunner(actor, self.make_env, sampler=self._vllm, **options) as runner:
             for first in range(0, len(starts), CHUNK):
                 played += map(Trajectory.of, runner.run(starts[first : first + CHUNK]))
                 if len(starts) > CHUNK:
                     self.say(f"{len(played):,} of {len(starts):,} episodes")
         return played
+
+    def close(self) -> None:
+        """End the engine, if there is one."""
+        if self._vllm:
+            self._vllm.close()
 
 
 def evaluate(play: Play, tasks: Sequence[Task]) -> list[Trajectory]:

@@ -109,6 +109,7 @@ class IPRPipeline:
         return contents | code_identity("env", self._inputs.make_env, self._world, not hasattr(self.config, "env_args"))
 
     def __exit__(self, *_: object) -> None:
+        self._collector.close()
         self._folder.close()
         self._loader.free()
 

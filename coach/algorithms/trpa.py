@@ -78,6 +78,7 @@ class TRPA(OnlineAlgorithm[TRPAConfig]):
         value = trpa_loss(self._logits([rollout.sample for rollout in batch.rollouts], g))
         lengths = torch.tensor([rollout.sample.length for rollout in batch.rollouts])
         slopes = (torch.autograd.grad(value, g)[0] / lengths).repeat_interleave(lengths)
+        slopes *= batch.per_token(lambda rollout: rollout.importance_weights)
 
         def loss(log_probs: Tensor, old: Tensor, slopes: Tensor) -> dict[str, Tensor]:
             return {

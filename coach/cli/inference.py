@@ -1,5 +1,6 @@
 """`coach generate` and `coach eval`: the commands that run a model without training it."""
 
+import atexit
 import json
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from coach.models.loading import has_head
 from coach.rewards.models import is_classifier
 from coach.rewards.reward_set import load_reward, load_rewards, model_rewards
 from coach.rollouts.responders import responses
+from coach.sampling import make_sampler
 from coach.strategies import NaiveStrategy
 from coach.strategies.prepared import PreparedModel
 from coach.trainers import evaluate_loss, evaluate_pairs, evaluate_reward, evaluate_similarity
@@ -102,6 +104,8 @@ def _chat(inference: Inference[GenerateCommand]) -> None:
     if strategy.world_size > 1:
         raise CoachError("a chat reads from one terminal: start it without torchrun")
     actor, history = inference.load_actor(), list[dict[str, str]]()
+    sampler = make_sampler(settings, actor, inference.tokenizer, strategy.world)
+    atexit.register(sampler.close)
     inference.note("Type a message. /clear starts a new conversation, and Ctrl-D ends the chat.")
     for draw, line in enumerate(iter(_read_line, "")):
         if line.strip() == "/clear":
@@ -115,7 +119,9 @@ def _chat(inference: Inference[GenerateCommand]) -> None:
                     raise
                 inference.note(f"{error}. The conversation is as it was, and /clear empties it.")
                 continue
-            [[sample]] = responses(actor, prompts, inference.tokenizer, settings, strategy, first_draw=draw)
+            [[sample]] = responses(
+                actor, prompts, inference.tokenizer, settings, strategy, first_draw=draw, sampler=sampler
+            )
             history = [*turns, {"role": "assistant", "content": str(sample.text).strip()}]
             inference.show(history[-1]["content"])
 

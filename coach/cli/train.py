@@ -27,6 +27,7 @@ def train(algorithm: type[Algorithm[Any]], settings: TrainCommand) -> None:
     show(job.dry_run_report)
     if not settings.dry_run:
         job.run()
+    if not (settings.dry_run or job.samples_only):
         say_next(job.name, job.settings, job.strategy, chat=job.is_chat)
 
 

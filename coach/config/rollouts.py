@@ -1,5 +1,6 @@
 """How responses are drawn, episodes played and rewards called."""
 
+import re
 from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,6 +10,7 @@ from coach.config.data import DataConfig
 from coach.errors import CoachError
 
 _DEFAULT_NEW_TOKENS = 1024
+_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
 
 MAX_SAMPLES = 2**16
 """The most responses to one prompt."""
@@ -49,8 +51,28 @@ class SamplingConfig(DataConfig):
     """The most tokens in a rank's key-value cache. Rows queue for it. By default, what fits in memory and a batch can
     use. It changes memory, speed and rounding only."""
 
+    sampler: Literal["coach", "vllm"] = "coach"
+    """What draws the tokens. vLLM runs inside the ranks, unless there is a sampler_url."""
+
+    sampler_url: list[str] = field(default_factory=list)
+    """Sample on these running vLLM servers, such as http://127.0.0.1:8000. Their key is read from VLLM_API_KEY."""
+
+    sampler_dir: str | None = None
+    """With sampler_url or sampler_ranks: a folder that all hosts see, through which weights pass. By default the run
+    folder."""
+
+    sampler_timeout: float = 1800
+    """Seconds that a vLLM server may take for one reply."""
+
+    sampler_tensor_parallel: int = 1
+    """vLLM inside the ranks splits the actor over so many of them."""
+
+    sampler_args: dict[str, Any] = field(default_factory=dict)
+    """Further keywords for vLLM's `LLM` inside the ranks, such as '{enforce_eager: true}'."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_sampler()
         self.check_at_least(1, "max_new_tokens", "num_samples", "cache_tokens")
         self.check_within(1, MAX_SAMPLES, "num_samples")
         self.check_at_least(0, "temperature", "top_k")
@@ -58,6 +80,21 @@ class SamplingConfig(DataConfig):
         self.check_positive("top_p", "repetition_penalty")
         if "" in self.stop_strings:
             raise CoachError("an empty stop string would end every response at once")
+
+    def _check_sampler(self) -> None:
+        self.check_at_least(1, "sampler_tensor_parallel")
+        self.check_positive("sampler_timeout")
+        if isinstance(self.sampler_url, str):
+            object.__setattr__(self, "sampler_url", [self.sampler_url])
+        for url in self.sampler_url:
+            if not _URL.fullmatch(url):
+                raise CoachError("a sampler_url is like http://127.0.0.1:8000. A key goes into VLLM_API_KEY, not there")
+        if self.sampler_url:
+            object.__setattr__(self, "sampler", "vllm")
+        else:
+            self.refuse("without sampler_url", "sampler_timeout")
+        if self.sampler_url or self.sampler != "vllm":
+            self.refuse("unless vLLM runs inside the ranks", "sampler_tensor_parallel", "sampler_args")
 
     @property
     def greedy(self) -> bool:

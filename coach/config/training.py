@@ -15,6 +15,7 @@ Schedule = Literal["constant", "linear", "cosine", "exponential", "noam"]
 MAX_BATCH_SIZE = 2**20
 """The most rows, pairs or prompts in a step."""
 MAX_EPOCHS = 10**6
+MAX_STALENESS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +132,13 @@ class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
     unfinished_penalty: float = 0.0
     """Taken off the score that is learned from, for a response that runs into its limit."""
 
+    max_staleness: int = 0
+    """Sample so many steps ahead: a step learns from the samples of the weights that are so many steps older."""
+
+    importance_sampling_cap: float = 3.0
+    """Where the sampler's policy is not the trainer's, through max_staleness or vLLM, each token is weighted by the
+    ratio of their probabilities, up to this. 0 turns the weights off."""
+
     eval_samples: int = 1
     """Responses to each prompt in an evaluation, which reports their mean."""
 
@@ -144,6 +152,13 @@ class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
         self.check_within(1, MAX_BATCH_SIZE, "mini_batch_size")
         self.check_within(1, 1000, "ppo_epochs")
         self.check_at_least(0, "unfinished_penalty")
+        self.check_within(0, MAX_STALENESS, "max_staleness")
+        self.check_at_least(1 if self.importance_sampling_cap else 0, "importance_sampling_cap")
+        if self.sampler == "vllm" and self.repetition_penalty != 1 and self.importance_sampling_cap:
+            raise CoachError(
+                "vLLM's log-probabilities include the repetition_penalty, so they cannot be compared with the "
+                "trainer's: leave it out, or set importance_sampling_cap to 0"
+            )
         if self.batch_size * self.num_samples > MAX_BATCH_SIZE:
             raise CoachError(
                 f"a step has at most {MAX_BATCH_SIZE:,} responses, not {self.batch_size * self.num_samples:,}: lower "
@@ -235,7 +250,8 @@ FREE_ON_RESUME = frozenset(
         *("strategy", "precision", "initial_scale", "timeout", "deterministic", "tf32", "compile"),
         *("micro_batch_tokens", "cache_tokens", "cache_reference", "gradient_checkpointing"),
         *("critic_gradient_checkpointing", "offload", "offload_parts"),
-        *("parallel_episodes", "env_threads"),
+        *("parallel_episodes", "env_threads", "sampler_ranks", "sampler_tensor_parallel", "sampler_args"),
+        *("sampler_url", "sampler_dir", "sampler_timeout"),
         # They say where things are. What is there is compared instead.
         *("output", "resume_from", "data", "ptx_data", "pretrain", "reference", "critic", "algorithm"),
         *("revision", "base", "trust_remote_code", "lora_train_tokens"),

@@ -18,7 +18,8 @@ from coach.environments.base import Environment, EnvironmentFactory, Message, St
 from coach.environments.episode import Start
 from coach.errors import CoachError
 from coach.plugins import cause_of, redacted
-from coach.rewards.timeouts import AsyncCall, DaemonExecutor, StallGuard, TimeLimitExceeded
+from coach.rewards.timeouts import AsyncCall, StallGuard, TimeLimitExceeded
+from coach.threads import DaemonExecutor
 from coach.watchdog import Wait, duration
 
 log = logging.getLogger(__name__)

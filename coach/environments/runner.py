@@ -22,12 +22,11 @@ from coach.errors import CoachError
 from coach.models import Actor
 from coach.plugins import redacted, users_code
 from coach.rewards.base import RewardResult, check_score
-from coach.sampling import ActorSampler, Request, Response, Sampler
-from coach.sampling.sampler import share_of
+from coach.sampling import Request, Response, Sampler, make_sampler
+from coach.sampling.sampler import sampling_share, share_of
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 from coach.strategies.prepared import PreparedModel
-from coach.strategies.signals import abandonable
 
 _shown_notes = WeakKeyDictionary[PreTrainedTokenizerBase, set[str]]()
 """The notes on each tokenizer's template that were shown. A run has several runners."""
@@ -36,7 +35,7 @@ _shown_notes = WeakKeyDictionary[PreTrainedTokenizerBase, set[str]]()
 class EpisodeRunner:
     """Plays many episodes together. Every rank makes the same calls. Close it, or use it in a `with` statement.
 
-    The turns are drawn by `sampler`, by default from the weights of `actor`.
+    The turns are drawn by `sampler`, by default the one that `config` names, on the weights of `actor`.
     """
 
     def __init__(
@@ -53,7 +52,8 @@ class EpisodeRunner:
             raise CoachError("max_prompt_length does not apply to episodes, which are never cut: use max_length")
         self._config, self._world = config, world_and_seed(strategy)[0]
         self._encoder = Encoder(tokenizer, config)
-        self._sampler = sampler or ActorSampler(actor, tokenizer)
+        self._sampler = sampler or make_sampler(config, actor, tokenizer, self._world)
+        self._owns_sampler = sampler is None
         self._stop_ids = actor.stop_ids | {*Encoder(tokenizer, config).stop_ids, *config.stop_token_ids}
         self._limit = min(filter(None, [config.max_length, actor.position_limit]), default=None)
         self._has_played, self._batches_with_tool_errors = False, 0
@@ -71,8 +71,10 @@ class EpisodeRunner:
 
     def run(self, starts: Sequence[Start]) -> list[Episode]:
         """The episode of each start. The weights are gathered once, and each rank plays a share."""
-        if not starts:
-            return []
+        return self.finish(self.play(starts)) if starts else []
+
+    def play(self, starts: Sequence[Start]) -> list[Episode]:
+        """The first half of `run`, which needs the sampler."""
         # Neighbours have one task, and replays that extend each other, so they share a cache and an environment.
         task_order = {task: rank for rank, task in enumerate(dict.fromkeys(start.task for start in starts))}
         order = sorted(
@@ -82,10 +84,13 @@ class EpisodeRunner:
         scheduler = _EpisodeScheduler(
             self._sampler, self._pool, self._encoder, self._config, self._stop_ids, self._limit
         )
-        with self._sampler.sampling(self._config, multi_turn=True), world.failing_together(), abandonable():
+        with sampling_share(self._sampler, self._config, world, multi_turn=True):
             played = scheduler.play(share)
-        by_index = dict(zip(order, chain.from_iterable(world.data.all_gather(played)), strict=True))
-        episodes = [by_index[index] for index in range(len(starts))]
+        by_index = dict(zip(order, chain.from_iterable(world.all_gather(played)), strict=True))
+        return [by_index[index] for index in range(len(starts))]
+
+    def finish(self, episodes: list[Episode]) -> list[Episode]:
+        """The second half: warn of what failed, and add the environment's `score`."""
         self._report(episodes)
         return self._scored(episodes)
 
@@ -94,8 +99,10 @@ class EpisodeRunner:
         self._config = self._config.with_defaults({"cache_tokens": tokens})
 
     def close(self) -> None:
-        """Close the environments."""
+        """Close the environments, and a sampler that it was not given."""
         self._pool.close()
+        if self._owns_sampler:
+            self._sampler.close()
 
     def __enter__(self) -> Self:
         return self
@@ -231,7 +238,8 @@ class _EpisodeScheduler:
             if not (extends and self._pool.can_copy and index - first < self._config.parallel_episodes):
                 yield range(first, index)
                 first = index
-        yield range(first, len(starts))
+        if starts:
+            yield range(first, len(starts))
 
     def _admit(self) -> None:
         """Open waiting episodes, up to `parallel_episodes`."""

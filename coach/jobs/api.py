@@ -91,7 +91,8 @@ def train(algorithm: str | type[Algorithm[Any]], /, **keywords: Any) -> Run:
     """
     algorithm_class = load_algorithm(algorithm)
     settings_class = command_settings(algorithm_class)
-    tokenizer, callbacks, sampler = (keywords.pop(name, None) for name in ("tokenizer", "callbacks", "sampler"))
+    tokenizer, callbacks = (keywords.pop(name, None) for name in ("tokenizer", "callbacks"))
+    sampler = None if isinstance(keywords.get("sampler"), str) else keywords.pop("sampler", None)
     for name in keywords.keys() - (known := settings_class.__dataclass_fields__).keys():
         advice = suggestion(name, [*known, "tokenizer", "callbacks", "sampler"])
         raise CoachError(f"unknown setting {name!r}{advice or ': the keywords are the flags of the command'}")

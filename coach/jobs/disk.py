@@ -35,6 +35,9 @@ class DiskEstimate:
         exported = sizes.total * (not settings.adapter_only) + sizes.adapted * sizes.trained
         exports = getattr(settings, "rounds", -1) + 2  # a pipeline keeps each round's model, and a copy of the best
         checkpoint = _CHECKPOINT_BYTES * sum(model.sizes.trained for model in models if model.trains)
+        checkpoint += (
+            4 * sizes.trained * getattr(settings, "max_staleness", 0)
+        )  # the weights that draw the next batches
         return cls(Path(settings.output or "runs"), checkpoint, int(count), itemsize * exported * exports)
 
     @property

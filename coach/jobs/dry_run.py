@@ -11,6 +11,7 @@ import torch
 
 from coach.algorithms import Algorithm
 from coach.config.model import TuningConfig
+from coach.config.rollouts import SamplingConfig
 from coach.config.strategy import offloaded_parts
 from coach.data import Group, Prompt, Rows
 from coach.errors import CoachError
@@ -20,12 +21,13 @@ from coach.jobs.settings import TrainCommand
 from coach.models import adapter, families, loading, quantize
 from coach.models.sizes import Sizes, sizes_of
 from coach.rewards.models import is_classifier
+from coach.sampling import check_sampler_settings
 from coach.strategies import Strategy, make_strategy
 from coach.strategies.base import lora_warnings, offload_warnings
-from coach.strategies.world import World
+from coach.strategies.world import World, launched_ranks
 from coach.trainers import choosing
 from coach.trainers.estimate import ERROR, MemoryEstimate
-from coach.trainers.memory import GIB, SAMPLING, Lengths, Machine, Model, Workload, measured_rows
+from coach.trainers.memory import GIB, SAMPLING, Lengths, Machine, Model, Sampling, Workload, measured_rows
 from coach.trainers.migration import is_from_first_release, stored_record
 
 
@@ -74,7 +76,7 @@ class RunPlan:
             placement = settings.precision, settings.offload_parts or settings.offload
             if record and is_from_first_release(record["identity"]):
                 fixed["strategy"] = settings.strategy_name(machine.ranks)
-        workload = Workload(self._models(), self.samples, self.lengths, *placement)
+        workload = Workload(self._models(), self.samples, self.lengths, *placement, Sampling.of(settings))
         choices = choosing.choose(workload, machine, fixed, (record or {}).get("chosen")).choices
         return RunEstimate(workload, machine, choices, self)
 
@@ -108,6 +110,9 @@ class RunEstimate(MemoryEstimate):
 
 def start_ranks(settings: Any) -> Strategy:
     """The strategy. A dry run builds it without offloading, whose warnings would be about this machine only."""
+    samplers = getattr(settings, "sampler_ranks", 0)
+    if launched_ranks() > 1 or (samplers and not settings.dry_run):
+        World.join(settings.timeout, samplers)
     return make_strategy(replace(settings, offload=False, offload_parts=[]) if settings.dry_run else settings)
 
 
@@ -130,7 +135,11 @@ def plan_memory(
 
     In a real run, refuse what cannot fit, and warn of what may not. Without `data`, the run plays episodes.
     """
-    ranks, record = settings.dry_run_ranks or world.size, world.once(lambda: stored_record(settings))
+    samplers, record = getattr(settings, "sampler_ranks", 0), world.once(lambda: stored_record(settings))
+    if (ranks := settings.dry_run_ranks - samplers if settings.dry_run_ranks else world.size) < 1:
+        raise CoachError(f"sampler_ranks {samplers} leaves none of the {settings.dry_run_ranks} ranks to learn")
+    if isinstance(settings, SamplingConfig):
+        check_sampler_settings(settings, samplers or ranks)
     is_here = ranks == world.size and not settings.dry_run_gpu_gib
     machine = Machine.of(world) if is_here else Machine.find(ranks, settings.dry_run_gpu_gib)
     estimate = RunPlan.of(algorithm, settings, ranks, data, reward_models).estimate(machine, record)
@@ -180,7 +189,10 @@ def _notes(estimate: RunEstimate) -> list[str]:
         notes += lora_warnings(
             strategy, machine.ranks, "parameters" in offloaded_parts(strategy, estimate.workload.offload)
         )
-    if estimate.workload.samples:
+    if (sampling := estimate.workload.sampling).ranks:
+        held = f"{_sampler_rank_bytes(estimate) / GIB:.1f} GiB"
+        notes.append(f"each sampler rank holds {held} of weights, and a cache in half of the rest")
+    elif estimate.workload.samples and sampling.shards == 1 and not sampling.remote:
         notes.append("to sample, each rank needs the whole actor in the working precision and its cache on its device")
     if machine.gpu_bytes:
         notes.append("the figures for a GPU are calculated, and have not been compared with a run on one")
@@ -188,6 +200,16 @@ def _notes(estimate: RunEstimate) -> list[str]:
     if folder.is_dir() and not actor.random and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
         notes.append(f"{folder} has no weights, so a real run needs --from_scratch")
     return [f"Note: {note}." for note in notes]
+
+
+def _sampler_rank_bytes(estimate: RunEstimate) -> float:
+    """A frozen actor, and beside it vLLM's copy."""
+    workload, precision = (
+        estimate.workload,
+        estimate.machine.precision(estimate.workload.precision, estimate.choices.strategy),
+    )
+    copies = (1 + workload.sampling.vllm) / workload.sampling.shards
+    return copies * (4 if precision == "fp32" else 2) * workload.models[0].sizes.total
 
 
 def cannot_fit(estimate: MemoryEstimate) -> bool:

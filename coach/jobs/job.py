@@ -20,16 +20,20 @@ from coach.environments.base import EnvironmentFactory
 from coach.environments.tools import ToolSettings
 from coach.errors import CoachError
 from coach.jobs.dry_run import chosen_strategy, plan_memory, start_ranks
-from coach.jobs.models import check_vocabulary, load_models, plan_models
+from coach.jobs.models import ModelSpec, check_vocabulary, load_models, plan_models
 from coach.jobs.older_data import with_resume_advice
+from coach.jobs.sampler_rank import follow, telling_of_errors
 from coach.jobs.settings import OnlineCommand, TrainCommand, name_of
 from coach.models import families, loading
 from coach.rewards import Reward, load_reward
 from coach.rewards.reward_set import RULES, check_rows, load_rewards, model_rewards, rules_for
+from coach.rollouts.sampler_ranks import End
 from coach.runs import files
 from coach.runs.folder import INPUTS, RunFolder
 from coach.sampling import Sampler
 from coach.strategies import Strategy
+from coach.strategies.link import Link
+from coach.strategies.world import new_link
 from coach.trainers.migration import with_stored_defaults
 from coach.trainers.sources import check_sampler, read_extra_rows, read_rows
 from coach.trainers.trainer import Trainer
@@ -72,42 +76,66 @@ class Job:
             settings.refuse(f"with {cause}, with which none is loaded", "reference")
         check_sampler(self._objects.sampler, settings)
         self.strategy = start_ranks(settings)
-        self._callbacks = [*load_callbacks(settings), *self._objects.callbacks]
-        if self._objects.tokenizer is not None:
-            self._callbacks.append(_KeepTokenizer())
-        if settings.output:
-            self.strategy.world.once(RunFolder(settings.output).check)
-        self.settings: Any = with_stored_defaults(_with_first_pretrain(settings, algorithm))
-        with loading_pretrain(self.settings):
-            self._check()
+        self._link = new_link(settings.timeout)
+        self.samples_only = bool(self._link and self._link.sampler_rank is not None)
+        """Whether this is a sampler rank. Its `strategy` has those alone."""
+        with telling_of_errors(self._link, self.strategy.world):
+            self._callbacks = [] if self.samples_only else [*load_callbacks(settings), *self._objects.callbacks]
+            if self._objects.tokenizer is not None:
+                self._callbacks.append(_KeepTokenizer())
+            if settings.output and not self.samples_only:
+                self.strategy.world.once(RunFolder(settings.output).check)
+            self.settings: Any = with_stored_defaults(_with_first_pretrain(settings, algorithm))
+            with loading_pretrain(self.settings):
+                self._check()
 
     def run(self) -> Path:
         """Load the models, and train. Gives the folder, which a run without an output gets only now."""
-        settings, strategy, options = self.settings, self.strategy, dict[str, Any]()
-        with loading_pretrain(settings):
-            if self._env:
-                options = {"env": self._env}
-            elif isinstance(settings, OnlineCommand):
-                rewards = load_rewards(self._rewards, strategy=strategy, label=settings.reward_label)
-                options = {"reward": rewards, "reward_weights": settings.reward_weights}
-            chosen = replace(settings, gradient_checkpointing=self._checkpointing)
-            first, *others = plan_models(self._algorithm, chosen, self._reward_models)
-            if first.kind == "actor":
-                stop_ids = Encoder(self._tokenizer, settings).stop_ids if self.is_chat else ()
-                first = replace(first, options=first.options | {"stop_ids": stop_ids})
-            prepared = load_models([first, *others], strategy)
-            models = {role: model for role, (model, _) in prepared.items()}
-            optimizers = {role: optimizer for role, (_, optimizer) in prepared.items() if optimizer}
-            # The stored settings state the rates that the defaults stood for.
-            rates = {role: optimizer.param_groups[0]["lr"] for role, optimizer in optimizers.items()}
-            lr = rates.pop(first.role)
-            changes = {f"{role}_lr": rate for role, rate in rates.items() if rate != lr}
-            output = settings.output or strategy.new_run_folder(self.name)
-            self.settings = settings = replace(settings, output=output, lr=lr, **changes)
-            options |= {"tokenizer": self._tokenizer, "callbacks": self._callbacks, "sampler": self._objects.sampler}
-            trainer = Trainer(self._algorithm_class(settings), strategy, models, optimizers, **options)
-            trainer.fit(self._data, self._eval_data, settings.resume_from, **self._extra_data)
+        with telling_of_errors(self._link, self.strategy.world), loading_pretrain(self.settings):
+            if self._link and self.samples_only:
+                return Path(self._follow(self._link))
+            output = self._train()
+        if self._link and self.strategy.rank == 0:
+            self._link.send_to_samplers(End(output))
         return Path(output)
+
+    def _follow(self, link: Link) -> str:
+        specs = [] if self._env else [spec for spec in self._rewards if spec not in self._reward_models]
+        rewards = [reward for reward in load_rewards(specs) if reward.model is None]
+        first = self._model_specs()[0]
+        return follow(
+            link, self.settings, self.strategy, first, self._tokenizer, rewards, self._env, self._objects.sampler
+        )
+
+    def _model_specs(self) -> list[ModelSpec]:
+        chosen = replace(self.settings, gradient_checkpointing=self._checkpointing)
+        first, *others = plan_models(self._algorithm, chosen, self._reward_models)
+        if first.kind == "actor":
+            stop_ids = Encoder(self._tokenizer, chosen).stop_ids if self.is_chat else ()
+            first = replace(first, options=first.options | {"stop_ids": stop_ids})
+        return [first, *others]
+
+    def _train(self) -> str:
+        settings, strategy, options = self.settings, self.strategy, dict[str, Any]()
+        if self._env:
+            options = {"env": self._env}
+        elif isinstance(settings, OnlineCommand):
+            rewards = load_rewards(self._rewards, strategy=strategy, label=settings.reward_label)
+            options = {"reward": rewards, "reward_weights": settings.reward_weights}
+        prepared = load_models(self._model_specs(), strategy)
+        models = {role: model for role, (model, _) in prepared.items()}
+        optimizers = {role: optimizer for role, (_, optimizer) in prepared.items() if optimizer}
+        # The stored settings state the rates that the defaults stood for.
+        rates = {role: optimizer.param_groups[0]["lr"] for role, optimizer in optimizers.items()}
+        lr = rates.pop(next(iter(rates)))
+        changes = {f"{role}_lr": rate for role, rate in rates.items() if rate != lr}
+        output = settings.output or strategy.new_run_folder(self.name)
+        self.settings = settings = replace(settings, output=output, lr=lr, **changes)
+        options |= {"tokenizer": self._tokenizer, "callbacks": self._callbacks, "sampler": self._objects.sampler}
+        options |= {"link": self._link} if self._link else {}
+        trainer = Trainer(self._algorithm_class(settings), strategy, models, optimizers, **options)
+        trainer.fit(self._data, self._eval_data, settings.resume_from, **self._extra_data)
+        return output
 
     @property
     def is_chat(self) -> bool:
@@ -145,6 +173,9 @@ class Job:
                 self._settle_rewards()
             named = [spec for spec in self._rewards if isinstance(spec, str)]
             self._reward_models = model_rewards(replace(self.settings, reward=named, reward_weights=[]))
+        if self.samples_only:
+            self._checkpointing, self.dry_run_report = False, list[str]()
+            return
         data = {"data": self._data, "eval_data": self._eval_data}
         estimate, self.dry_run_report = plan_memory(self._algorithm, self.settings, world, data, self._reward_models)
         self._checkpointing, first = estimate.choices.gradient_checkpointing, self.strategy

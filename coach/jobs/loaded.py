@@ -27,7 +27,8 @@ from coach.jobs.job import is_result_of
 from coach.models.loading import load_config, load_tokenizer
 from coach.runs import files
 from coach.runs.folder import INPUTS, RunFolder, new_run_folder
-from coach.strategies.world import World, launched_ranks
+from coach.strategies.link import LEARNER
+from coach.strategies.world import World, launched_ranks, new_link
 
 _UNIMPORTANT = ("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures", "_from_model_config")
 
@@ -169,7 +170,11 @@ class LoadedModels:
             self._temporary = self._temporary or tempfile.TemporaryDirectory()
             write(folder := Path(self._temporary.name, f"{name}-{digest}"))
             return str(folder)
-        world = World.join(keywords.get("timeout", StrategyConfig.timeout)) if launched_ranks() > 1 else World.alone()
+        timeout = keywords.get("timeout", StrategyConfig.timeout)
+        world = World.join(timeout, keywords.get("sampler_ranks", 0)) if launched_ranks() > 1 else World.alone()
+        if (link := new_link(timeout)) and link.sampler_rank is not None:
+            [(keywords["output"], written)] = link.wait(LEARNER)
+            return written
         keywords["output"] = os.fspath(keywords.get("output") or world.once(lambda: new_run_folder(self._name)))
 
         def write_once() -> str:
@@ -182,7 +187,10 @@ class LoadedModels:
                 self._written.append(folder)
             return str(folder)
 
-        return world.once(write_once)
+        written = world.once(write_once)
+        if link and world.rank == 0:
+            link.send_to_samplers((keywords["output"], written))
+        return written
 
     @property
     def _trusts(self) -> bool:

@@ -52,8 +52,17 @@ class OnlineCommand(TrainCommand, RewardConfig, EnvironmentConfig, OnlineConfig)
 
     data: list[str] = field(default_factory=list)
 
+    sampler_ranks: int = 0
+    """The last so many ranks only sample, and the others only learn. By default every rank does both. With
+    max_staleness the two sides work at the same time."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_at_least(0, "sampler_ranks")
+        if self.sampler_url:
+            self.refuse("with sampler_url, whose servers do the sampling", "sampler_ranks")
+        elif not self.sampler_ranks:
+            self.refuse("without sampler_url or sampler_ranks", "sampler_dir")
         if not self.data and not self.env:
             raise CoachError("give prompts with --data, or an environment with --env")
         if not self.env:

@@ -4,7 +4,7 @@ A checkpoint becomes such a folder through `describe` and `rebuild`.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
 
 from coach.config.model import ExportDtype, LoraConfig
 from coach.errors import CoachError
@@ -36,6 +37,12 @@ def write_weights(folder: Path, scorer: Scorer, weights: dict[str, Tensor], dtyp
     with loading.quietly():
         skeleton.save_pretrained(folder, state_dict={names[name]: merged[name] for name in merged if name in names})
     _write_head(folder, merged, names)
+
+
+def checkpoint_renaming(scorer: Scorer) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+    """From whole layers of the state dict of `scorer` to the tensors that a transformers folder has for them."""
+    skeleton, names = _skeleton(scorer)
+    return lambda weights: revert_weight_conversion(skeleton, {names[name]: weights[name] for name in weights})
 
 
 def add_unused(folder: Path, scorer: Scorer) -> None:

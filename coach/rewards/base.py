@@ -215,9 +215,16 @@ class RewardCaller:
         if not self._functions and self._retries != ScoringConfig.reward_retries:
             raise CoachError("reward_retries has no effect, since no reward is a function: leave it out")
 
-    def evaluate(self, by_prompt: Sequence[RewardInputs]) -> dict[str, list[RewardResult]]:
-        """For each reward, its results on the samples of all the prompts."""
-        jobs = [_Job(name, inputs) for name in self._rewards for inputs in by_prompt]
+    def is_async(self, name: str) -> bool:
+        """Whether that reward runs on the event loop, so that any thread may wait for it."""
+        return name in self._functions and self._functions[name].is_async
+
+    def evaluate(
+        self, by_prompt: Sequence[RewardInputs], names: Sequence[str] | None = None
+    ) -> dict[str, list[RewardResult]]:
+        """For each reward, or each of `names`, its results on the samples of all the prompts."""
+        names = list(self._rewards) if names is None else names
+        jobs = [_Job(name, inputs) for name in names for inputs in by_prompt]
         # Where a call may be lost, each prompt gets its own, so that the loss does not depend on the number of ranks.
         self._attempt(jobs, batched=not self._skip and self._timeout == math.inf, last=not self._retries)
         for retry in range(self._retries):
@@ -226,15 +233,15 @@ class RewardCaller:
             self._pause(failed, PAUSES[min(retry, len(PAUSES) - 1)])
             self._attempt([job for job in failed if job.is_idle], batched=False, last=retry + 1 == self._retries)
         self._raise_unless_skipping(jobs)
-        return {name: [result for job in jobs if job.name == name for result in job.results] for name in self._rewards}
+        return {name: [result for job in jobs if job.name == name for result in job.results] for name in names}
 
     def _attempt(self, jobs: Sequence[_Job], batched: bool, last: bool) -> None:
         """Call each job's reward once. The coroutines start first, and run while the other rewards are called."""
         started: dict[_Job, AsyncCall[list[RewardResult]]] = {}
         try:
             for job in jobs:
-                if (function := self._functions.get(job.name)) and function.is_async:
-                    work = partial(function.evaluate_async, job.inputs)
+                if self.is_async(job.name):
+                    work = partial(self._functions[job.name].evaluate_async, job.inputs)
                     with track_background_work() as job.background:
                         started[job] = self._guards[job.name].start(f"the reward {job.name}", work, self._timeout)
             blocking = [job for job in jobs if job not in started]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -32,6 +33,7 @@ from coach.strategies import Strategy
 from coach.strategies.prepared import PreparedModel, unwrap
 from coach.strategies.signals import abandonable
 from coach.strategies.world import World
+from coach.threads import DaemonExecutor
 
 RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (KnightsAndKnaves, GSM8K, Math)}
 
@@ -161,6 +163,10 @@ def check_rows(
     return warnings
 
 
+EarlyResults = dict[int, list[RewardResult]]
+"""The results of some functions and rules on a batch, by each one's place among the functions and rules."""
+
+
 class PromptCompletions(NamedTuple):
     """All samples of one prompt."""
 
@@ -206,19 +212,48 @@ class RewardSet:
         config.check_normalizing(models)
         self._statistics = {name: model.statistics() for name, model in models.items() if config.normalize_reward}
         self._classifiers = {name: r for name, r in named.items() if r.model is not None and name not in models}
-        self._caller = RewardCaller({name: r for name, r in named.items() if r.model is None}, config)
+        self._called = [name for name, reward in named.items() if reward.model is None]
+        self._caller, self._threads = (
+            RewardCaller({name: named[name] for name in self._called}, config),
+            DaemonExecutor(),
+        )
         self._world, self.micro_batch_tokens = world, micro_batch_tokens
         self.rewards = list(rewards)
         self.has_rule = any(isinstance(reward, Rule) for reward in rewards)
         """Whether any reward reads the `turns` of `PromptCompletions`."""
 
-    def evaluate(self, samples: Sequence[PromptCompletions], groups: Sequence[Group] = ()) -> list[RewardResult]:
+    def call_ahead(
+        self, samples: Sequence[PromptCompletions], columns: Iterable[str], plain: bool
+    ) -> Future[EarlyResults]:
+        """Begin the async functions in the background. It talks to no other rank.
+
+        With `plain` the others are called too, now: only in the main thread can they be interrupted, or use signals.
+        """
+        by_prompt, caller = _to_inputs(samples, columns), self._caller
+        waiting = self._threads.submit(caller.evaluate, by_prompt, list(filter(caller.is_async, self._called)))
+        with abandonable():
+            done = caller.evaluate(by_prompt, [name for name in self._called if plain and not caller.is_async(name)])
+        return self._threads.submit(
+            lambda: {self._called.index(name): results for name, results in (done | waiting.result()).items()}
+        )
+
+    def close(self) -> None:
+        """End the threads that are idle."""
+        self._threads.shutdown()
+
+    def evaluate(
+        self, samples: Sequence[PromptCompletions], groups: Sequence[Group] = (), early: EarlyResults | None = None
+    ) -> list[RewardResult]:
         """A result for each completion, on every rank. `groups` are the same samples as token ids."""
-        by_prompt, rank, size = _to_inputs(samples), self._world.rank, self._world.size
+        columns = dict.fromkeys(name for sample in samples for name in sample.prompt.columns)
+        by_prompt, rank, size = _to_inputs(samples, columns), self._world.rank, self._world.size
+        done = {self._called[number]: results for number, results in (early or {}).items()}
         local = by_prompt[len(by_prompt) * rank // size : len(by_prompt) * (rank + 1) // size]
-        gathered = self._world.each(lambda: self._evaluate_local(local))
+        gathered = self._world.each(
+            lambda: self._evaluate_local(local, [name for name in self._called if name not in done])
+        )
         by_reward = {name: [result for part in gathered for result in part.get(name, ())] for name in self._weights}
-        by_reward |= {name: self._evaluate_model(name, by_prompt, groups) for name in self._models}
+        by_reward |= done | {name: self._evaluate_model(name, by_prompt, groups) for name in self._models}
         count = sum(len(inputs.completions) for inputs in by_prompt)
         totals = [self._combine({name: results[i] for name, results in by_reward.items()}) for i in range(count)]
         if costly := sum(TIMED_OUT in total.incidents for total in totals):
@@ -226,7 +261,7 @@ class RewardSet:
         return totals
 
     @abandonable()
-    def _evaluate_local(self, by_prompt: Sequence[RewardInputs]) -> dict[str, list[RewardResult]]:
+    def _evaluate_local(self, by_prompt: Sequence[RewardInputs], called: list[str]) -> dict[str, list[RewardResult]]:
         """Classifiers, functions and rules score only this rank's share of the prompts."""
         if not by_prompt:
             return {}
@@ -236,7 +271,7 @@ class RewardSet:
             scores = classifier(**{**inputs.columns, "prompts": inputs.prompts, "completions": inputs.completions})
             scored = zip(scores, inputs.prompts, inputs.completions, strict=True)
             results[name] = [RewardResult(check_score(classifier.name, *sample)) for sample in scored]
-        return results | self._caller.evaluate(by_prompt)
+        return results | self._caller.evaluate(by_prompt, called)
 
     def _evaluate_model(
         self, name: str, by_prompt: Sequence[RewardInputs], groups: Sequence[Group]
@@ -262,9 +297,8 @@ class RewardSet:
         return RewardResult(sum(terms) if terms else None, level, incidents=incidents, scores=scores)
 
 
-def _to_inputs(samples: Sequence[PromptCompletions]) -> list[RewardInputs]:
-    """Each prompt gets the columns of all, so that a reward's arguments do not depend on which rank calls it."""
-    names = dict.fromkeys(name for sample in samples for name in sample.prompt.columns)
+def _to_inputs(samples: Sequence[PromptCompletions], names: Iterable[str]) -> list[RewardInputs]:
+    """Each prompt gets all the batch's columns, so that a reward's arguments do not depend on which rank calls it."""
     by_prompt = []
     for prompt, completions, ids, finished, turns in samples:
         count = len(completions)

@@ -1,48 +1,44 @@
 """Prompts or tasks to scored samples: the part of making experience that evaluation and generation need too."""
 
-import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from coach.config.rollouts import MAX_SAMPLES, EpisodeConfig, SamplingConfig, ScoringConfig
+from coach.config.training import OnlineConfig
 from coach.data import Continuation, Encoder, Group, Prompt, load_prompts
 from coach.environments.base import EnvironmentFactory
 from coach.environments.episode import Episode, Start
 from coach.environments.runner import EpisodeRunner
 from coach.errors import CoachError
-from coach.experience import Sample
+from coach.experience import Sample, by_prompt
 from coach.keys import derive_key
 from coach.models import Actor
 from coach.rewards import Reward
 from coach.rewards.models import ModelReward
-from coach.rewards.reward_set import PromptCompletions, RewardSet, decoded_turns
+from coach.rewards.reward_set import EarlyResults, PromptCompletions, RewardSet, decoded_turns
 from coach.rewards.rules import TAGS
-from coach.sampling import ActorSampler, Request, Response, Sampler
+from coach.sampling import Request, Sampler, make_sampler
 from coach.sampling.sampler import sample
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 from coach.strategies.prepared import PreparedModel
+from coach.threads import finished
 
 _SLICE_PROMPTS = 256
 
 
-class Stopwatch(defaultdict[str, float]):
-    """The seconds spent so far in each phase."""
+class Limits(NamedTuple):
+    """The most tokens that a prompt and its response may have together."""
 
-    def __init__(self) -> None:
-        super().__init__(float)
-
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        """Add the block's time to `phase`."""
-        started = time.perf_counter()
-        yield
-        self[phase] += time.perf_counter() - started
+    row: int | None
+    readable: int | None
+    """For a response without a limit of its own: what the reward models read."""
 
 
 class Responder:
@@ -59,7 +55,7 @@ class Responder:
         tokenizer: PreTrainedTokenizerBase | None,
         config: SamplingConfig,
         strategy: Strategy | None,
-        sampler: Sampler | None = None,
+        sampler: Sampler,
         weights: Sequence[float] = (),
         limit: int | None = None,
     ) -> None:
@@ -68,7 +64,7 @@ class Responder:
         if config.stop_strings and tokenizer is None:
             raise CoachError("stop_strings need a tokenizer that can decode")
         self._encoder = encoder = None if tokenizer is None else Encoder(tokenizer, config)
-        self._sampler, self._vocab_size = sampler or ActorSampler(actor, tokenizer), actor.vocab_size
+        self._sampler, self._vocab_size = sampler, actor.vocab_size
         self._stop_ids = actor.stop_ids | {*(encoder.stop_ids if encoder else ()), *config.stop_token_ids}
         self._rewards = RewardSet(
             rewards,
@@ -86,11 +82,11 @@ class Responder:
         # The default limit of a response also leaves it readable by the reward models.
         reward_limits = [reward.model.position_limit for reward in rewards if isinstance(reward, ModelReward)]
         is_default = not (config.max_new_tokens or config.max_length)
-        self._reward_limit = min(filter(None, reward_limits), default=None) if is_default else None
-        self._limit, self.seconds = limit or actor.position_limit, Stopwatch()
+        readable = min(filter(None, reward_limits), default=None) if is_default else None
+        self.limits = Limits(limit or actor.position_limit, readable)
 
-    def respond(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
-        """`num_samples` for each prompt. The tokens depend on the seed, `purpose` and the prompt's draw."""
+    def draw(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
+        """`num_samples` for each prompt, without scores. They depend on the seed, `purpose` and the prompt's draw."""
         config, size, requests = self._config, self._config.num_samples, list[Request]()
         for draw, prompt in enumerate(prompts, first_draw):
             limits = self._room(prompt), self._stop_ids, tuple(config.stop_strings)
@@ -98,11 +94,29 @@ class Responder:
                 requests.append(
                     Request(len(requests), prompt.ids, derive_key(self._seed, purpose, draw, number), *limits)
                 )
-        with self.seconds.timing("sampling"):
-            responses = sample(self._sampler, requests, config, self._world)
-        with self.seconds.timing("reward"):
-            by_prompt = [responses[start : start + size] for start in range(0, len(responses), size)]
-            return self._scored(prompts, by_prompt, first_draw)
+        samples = []
+        for response in sample(self._sampler, requests, config, self._world):
+            draw, prompt = first_draw + response.id // size, prompts[response.id // size]
+            drawn = Continuation.of(response.ids), self._decode(list(prompt.ids[-1:]), list(response.ids))
+            log_probs = np.asarray(response.log_probs, np.float32)
+            samples.append(Sample(draw, prompt, *drawn, response.finished, log_probs, response.version))
+        return samples
+
+    def call_ahead(self, samples: list[Sample], columns: Sequence[str], plain: bool = False) -> Future[EarlyResults]:
+        """As `RewardSet.call_ahead`, on some prompts of a batch that has `columns`."""
+        return self._rewards.call_ahead(list(map(self._completions, by_prompt(samples))), columns, plain)
+
+    def score(self, samples: list[Sample], early: EarlyResults | None = None) -> list[Sample]:
+        """`samples` with their scores. `early` is what `call_ahead` gave for all of them."""
+        siblings = by_prompt(samples)
+        groups = [Group(group[0].prompt.ids, [sample.response for sample in group]) for group in siblings]
+        results = self._rewards.evaluate(list(map(self._completions, siblings)), groups, early)
+        if errors := [result.error for result in results if result.error]:
+            self._world.warn(f"{len(errors)} of {len(samples)} samples are left out, the first because {errors[0]}")
+        return [
+            replace(sample, score=r.score, scores=r.scores, level=r.level, failed=bool(r.error), incidents=r.incidents)
+            for sample, r in zip(samples, results, strict=True)
+        ]
 
     def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
         """The most in the key-value cache, and in a reward model's pass, from now on."""
@@ -110,39 +124,22 @@ class Responder:
         self._rewards.micro_batch_tokens = micro_batch_tokens
 
     def close(self) -> None:
-        """It holds nothing that needs closing."""
+        """End the threads that waited for rewards."""
+        self._rewards.close()
 
-    def _scored(self, prompts: Sequence[Prompt], responses: list[list[Response]], first_draw: int) -> list[Sample]:
-        answers, groups, drawn = [], [], []
-        for draw, (prompt, siblings) in enumerate(zip(prompts, responses, strict=True), first_draw):
-            ids = [list(response.ids) for response in siblings]
-            texts = [self._decode(list(prompt.ids[-1:]), one) for one in ids]
-            completions = [self._completion(prompt, *response) for response in zip(ids, texts, strict=True)]
-            turns = (
-                decoded_turns(self._tokenizer, prompt.ids, ids) if self._rewards.has_rule and self._tokenizer else ()
-            )
-            answers.append(
-                PromptCompletions(prompt, completions, ids, [response.finished for response in siblings], turns)
-            )
-            groups.append(Group(prompt.ids, tuple(Continuation.of(response.ids) for response in siblings)))
-            for continuation, text, response in zip(groups[-1].continuations, texts, siblings, strict=True):
-                log_probs = np.asarray(response.log_probs, np.float32)
-                drawn.append((draw, prompt, continuation, text, response.finished, log_probs, response.version))
-        results = self._rewards.evaluate(answers, groups)
-        if errors := [result.error for result in results if result.error]:
-            self._world.warn(f"{len(errors)} of {len(drawn)} samples are left out, the first because {errors[0]}")
-        return [
-            Sample(*fields, result.score, result.scores, result.level, bool(result.error), result.incidents)
-            for fields, result in zip(drawn, results, strict=True)
-        ]
+    def _completions(self, siblings: list[Sample]) -> PromptCompletions:
+        prompt, ids = siblings[0].prompt, [list(sample.response.ids) for sample in siblings]
+        completions = [self._completion(prompt, one, sample.text) for one, sample in zip(ids, siblings, strict=True)]
+        turns = decoded_turns(self._tokenizer, prompt.ids, ids) if self._rewards.has_rule and self._tokenizer else ()
+        return PromptCompletions(prompt, completions, ids, [sample.finished for sample in siblings], turns)
 
     def _room(self, prompt: Prompt) -> int:
         if (highest := max(prompt.ids)) >= self._vocab_size:
             raise CoachError(
                 f"a prompt has the id {highest}, but the model knows {self._vocab_size}: use its tokenizer"
             )
-        room = self._config.room_after(len(prompt.ids), self._limit)
-        return min(room, max(1, self._reward_limit - len(prompt.ids))) if self._reward_limit else room
+        room = self._config.room_after(len(prompt.ids), self.limits.row)
+        return min(room, max(1, self.limits.readable - len(prompt.ids))) if self.limits.readable else room
 
     def _decode(self, prompt_end: list[int], response: list[int]) -> str | None:
         """The response's text. Some tokenizers drop a leading space, so it is decoded behind the prompt's end."""
@@ -180,19 +177,25 @@ class EpisodeResponder:
         sampler: Sampler,
     ) -> None:
         self.runner = EpisodeRunner(actor, env, tokenizer=tokenizer, config=config, strategy=strategy, sampler=sampler)
-        self._size, self._seed, self.seconds = config.num_samples, strategy.seed, Stopwatch()
+        self._size, self._seed = config.num_samples, strategy.seed
 
-    def respond(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
+    def draw(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
         """`num_samples` episodes of each task. They depend on the seed, `purpose` and the task's draw."""
         starts = [
             Start(prompt.content, derive_key(self._seed, purpose, draw, number))
             for draw, prompt in enumerate(prompts, first_draw)
             for number in range(self._size)
         ]
-        with self.seconds.timing("sampling"):
-            episodes = self.runner.run(starts)
-        with self.seconds.timing("reward"):
-            return [sample_of(first_draw + index // self._size, episode) for index, episode in enumerate(episodes)]
+        return [sample_of(first_draw + n // self._size, episode) for n, episode in enumerate(self.runner.play(starts))]
+
+    def call_ahead(self, samples: list[Sample], columns: Sequence[str], plain: bool = False) -> Future[EarlyResults]:
+        """An episode has its rewards once it is played."""
+        return finished({})
+
+    def score(self, samples: list[Sample], early: EarlyResults | None = None) -> list[Sample]:
+        """`samples` with what the environment's `score` adds."""
+        episodes = self.runner.finish([sample.episode for sample in samples if sample.episode])
+        return [sample_of(sample.draw, episode) for sample, episode in zip(samples, episodes, strict=True)]
 
     def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
         """As a `Responder`'s."""
@@ -201,6 +204,26 @@ class EpisodeResponder:
     def close(self) -> None:
         """Close the environments."""
         self.runner.close()
+
+
+def make_responders(
+    actor: PreparedModel,
+    config: OnlineConfig,
+    strategy: Strategy,
+    tokenizer: PreTrainedTokenizerBase,
+    sampler: Sampler,
+    rewards: Sequence[Reward],
+    weights: Sequence[float] = (),
+    limit: int | None = None,
+    env: EnvironmentFactory | None = None,
+) -> dict[str, Responder | EpisodeResponder]:
+    """One for each purpose of an online run."""
+    configs = {"train": config, "evaluation": config.for_evaluation()}
+    options: dict[str, Any] = {"tokenizer": tokenizer, "strategy": strategy, "sampler": sampler}
+    if env is not None:
+        return {purpose: EpisodeResponder(actor, env, config=own, **options) for purpose, own in configs.items()}
+    options |= {"weights": weights, "limit": limit}
+    return {purpose: Responder(actor, rewards, config=own, **options) for purpose, own in configs.items()}
 
 
 def sample_of(draw: int, episode: Episode) -> Sample:
@@ -248,11 +271,15 @@ def responses(
     weights: Sequence[float] = (),
     *,
     first_draw: int = 0,
+    sampler: Sampler | None = None,
 ) -> Iterator[list[Sample]]:
     """Each prompt's samples, a few prompts at a time. They are the ones that an evaluation in training would draw."""
-    responder = Responder(actor, rewards, weights=weights, tokenizer=tokenizer, config=config, strategy=strategy)
-    size = config.num_samples
-    count = min(_SLICE_PROMPTS, MAX_SAMPLES // size)
-    for start in range(0, len(prompts), count):
-        samples = responder.respond(prompts[start : start + count], "evaluation", first_draw + start)
-        yield from (samples[first : first + size] for first in range(0, len(samples), size))
+    with ExitStack() as own:
+        sampler = sampler or own.enter_context(
+            closing(make_sampler(config, actor, tokenizer, world_and_seed(strategy)[0]))
+        )
+        options = {"tokenizer": tokenizer, "config": config, "strategy": strategy, "sampler": sampler}
+        responder, count = Responder(actor, rewards, weights=weights, **options), MAX_SAMPLES // config.num_samples
+        for start in range(0, len(prompts), count := min(_SLICE_PROMPTS, count)):
+            samples = responder.draw(prompts[start : start + count], "evaluation", first_draw + start)
+            yield from by_prompt(responder.score(samples))

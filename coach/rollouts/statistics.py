@@ -75,6 +75,15 @@ def summarise_tokens(rollouts: Sequence[Rollout]) -> dict[str, float]:
     return entropy if rollouts[0].kl is None else entropy | {"kl": mean(rollout.kl for rollout in rollouts)}
 
 
+def summarise_importance(rollouts: Sequence[Rollout], cap: float) -> dict[str, float]:
+    """How far the sampler's log-probabilities are from the trainer's, and the share of capped weights."""
+    if not (parts := [one.sampler_log_ratios for one in rollouts if one.sampler_log_ratios is not None]):
+        return {}
+    log_ratios = torch.cat(parts)
+    capped = float((log_ratios > math.log(cap)).float().mean()) if cap else 0.0
+    return {"sampler_gap": float(log_ratios.abs().mean()), "capped_share": capped}
+
+
 def sample_row(sample: Sample, kl: float | None) -> dict[str, Any]:
     """A line of samples.jsonl."""
     response: Any = list(sample.response.ids) if sample.text is None else sample.text

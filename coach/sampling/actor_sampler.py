@@ -19,19 +19,18 @@ from coach.sampling.paged import PagedDecoder, page_tokens
 from coach.sampling.rows import BURST, Decoder, Drawn, Row
 from coach.sampling.sampler import Request, Response, Sampler
 from coach.sampling.step import DecodingStep
-from coach.strategies.hardware import host_bytes
-from coach.strategies.prepared import PreparedModel
+from coach.strategies.hardware import free_gpu_bytes, host_bytes
+from coach.strategies.prepared import PreparedModel, dtype_of
 
 CPU_CACHE_TOKENS = 32768
 """A CPU decodes no faster with more. Padded rows get no more either, since they are all prefilled in one pass."""
 
 
-def default_cache_tokens(actor: Actor) -> int:
-    """Where no trainer has chosen: what half of a GPU's free memory holds. It is taken only as rows need it."""
+def default_cache_tokens(actor: Actor | PreparedModel, taken: int = 0) -> int:
+    """Where no trainer has chosen: what half of a GPU's free memory holds, once `taken` more bytes are in use."""
     if actor.device.type == "cpu" or not actor.packs:
         return CPU_CACHE_TOKENS
-    free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return max(1024, free // 2 // (cache_values(actor.model) * actor.model.dtype.itemsize))
+    return max(1024, (free_gpu_bytes() - taken) // 2 // (cache_values(actor.model) * dtype_of(actor).itemsize))
 
 
 def tokens_at_once(device: torch.device) -> int:
@@ -39,9 +38,15 @@ def tokens_at_once(device: torch.device) -> int:
     return 1 if device.type == "cpu" else BURST
 
 
+def _has_room_to_prepack(actor: Actor) -> bool:
+    on_cpu, weights = actor.device.type == "cpu", actor.parameters()
+    return on_cpu and sum(weight.nbytes for weight in weights) <= prepacking.HOST_SHARE * host_bytes()
+
+
 class ActorSampler(Sampler):
     """Draws a token at a time for all rows that have room in the cache. A row's tokens do not depend on the others."""
 
+    exact = True
     _decoder: Decoder
 
     def __init__(self, actor: Actor | PreparedModel, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
@@ -62,8 +67,7 @@ class ActorSampler(Sampler):
             self._device, self._rows = actor.device, dict[int, Row]()
             self._decoder = self._make_decoder(actor, config.cache_tokens or default_cache_tokens(actor))
             try:
-                small = sum(weight.nbytes for weight in actor.parameters()) <= prepacking.HOST_SHARE * host_bytes()
-                with prepacking.prepacked(actor) if small else nullcontext():
+                with prepacking.prepacked(actor) if _has_room_to_prepack(actor) else nullcontext():
                     yield
             finally:
                 del self._decoder, self._rows

@@ -1,8 +1,8 @@
 """What a trainer needs of a sampler, and how the ranks share out its requests."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -61,6 +61,15 @@ class Sampler(ABC):
     running = 0
     """How many requests it is decoding. Episodes wait for their environments only once this is low."""
 
+    exact = False
+    """Whether it computes what the trainer does, up to rounding. Otherwise learning corrects for the difference."""
+
+    truncates_log_probs = False
+    """Whether its log-probabilities are those after top-k and top-p, and not those before."""
+
+    remote = False
+    """Whether other processes do its work. With a lag, a thread then enters `sampling` while the ranks learn."""
+
     @abstractmethod
     def update_weights(self, actor: PreparedModel, version: int) -> None:
         """Sample from the weights that `actor` has now. `version` is the number of steps that they have taken.
@@ -87,24 +96,41 @@ class Sampler(ABC):
     def release(self, id: int) -> None:  # noqa: B027 (few samplers keep anything between turns)
         """The episode with this id has ended."""
 
+    def finish(self) -> None:  # noqa: B027
+        """This rank wants no more responses in this block. It may still be needed for the other ranks'."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what it holds, at the end of a run. It may be used again afterwards."""
+
+
+@contextmanager
+def sampling_share(sampler: Sampler, config: SamplingConfig, world: World, multi_turn: bool = False) -> Iterator[None]:
+    """Around a rank's share of a batch. A signal gives the share up, and an error on one rank is raised on all."""
+    with sampler.sampling(config, multi_turn), world.failing_together():
+        try:
+            with abandonable():
+                yield
+        finally:
+            sampler.finish()
+
 
 def sample(sampler: Sampler, requests: Sequence[Request], config: SamplingConfig, world: World) -> list[Response]:
     """A response to each request. Every rank calls it with the same requests, and gets all responses."""
     # Neighbours share a prompt or have one of about the same length.
     share = share_of(sorted(requests, key=lambda request: (len(request.prompt), tuple(request.prompt))), world)
     responses: list[Response] = []
-    with sampler.sampling(config), world.failing_together(), abandonable():
+    with sampling_share(sampler, config, world):
         for request in share:
             sampler.submit(request)
         while len(responses) < len(share):
             responses += sampler.collect()
         if sorted(response.id for response in responses) != sorted(request.id for request in share):
             raise CoachError("the sampler must give one response for each request, with that request's id")
-    by_id = {response.id: response for part in world.data.all_gather(responses) for response in part}
+    by_id = {response.id: response for part in world.all_gather(responses) for response in part}
     return [by_id[request.id] for request in requests]
 
 
 def share_of(items: Sequence[T], world: World) -> Sequence[T]:
     """This rank's consecutive part of `items`."""
-    rank, size = world.data.rank, world.data.size
+    rank, size = world.rank, world.size
     return items[len(items) * rank // size : len(items) * (rank + 1) // size]

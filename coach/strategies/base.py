@@ -97,6 +97,13 @@ class Strategy:
         """The device that this process computes on."""
         return self.world.device
 
+    def alone(self) -> "Strategy":
+        """One with this seed and precision that holds whole models on the device, and talks to no other rank."""
+        alone = object.__new__(NaiveStrategy)
+        vars(alone).update(vars(self), name="naive", world=World.alone(), offloaded=frozenset())
+        alone._engine_class = LocalEngine
+        return alone
+
     def compiler_error(self) -> str | None:
         """Why some rank cannot compile models, or None. Finding out takes seconds."""
         emulated = self.device.type == "cpu" and not is_native(DTYPES[self.precision], self.device)

@@ -9,14 +9,15 @@ import json
 import math
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from coach.errors import CoachError
@@ -32,6 +33,15 @@ from coach.watchdog import Wait
 
 _POLL_SECONDS = 0.01
 _GRACE_SECONDS = 2.0
+
+
+class Extras(NamedTuple):
+    """What a checkpoint holds beside the state of training."""
+
+    files: Mapping[str, bytes] = {}
+    """Rank 0's are written, for their owner alone."""
+    weights: Mapping[str, Sequence[Tensor]] = {}
+    """Copies of the first model's earlier masters, each under a role of its own."""
 
 
 class CheckpointWriter:
@@ -51,6 +61,7 @@ class CheckpointWriter:
         world: World,
         descriptions: Mapping[str, dict[str, Any]],
         state: dict[str, Any],
+        extras: Extras | None = None,
         *,
         background: bool = True,
         before_commit: Callable[[], None] = lambda: None,
@@ -62,7 +73,7 @@ class CheckpointWriter:
         `background=False`, so that no memory is taken for a copy.
         """
         self.wait()
-        staged = files.staging_path(path)
+        staged, extras, first = files.staging_path(path), extras or Extras(), next(iter(self._optimizers))
 
         @files.writing(path)
         def begin() -> str:
@@ -75,8 +86,9 @@ class CheckpointWriter:
 
         def commit(checksums: dict[str, str]) -> None:
             with files.writing(path):
-                for name, content in self._tokenizer_files.items():
+                for name, content in {**self._tokenizer_files, **extras.files}.items():
                     (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                    (staged / name).touch(files.PRIVATE if name in extras.files else 0o666)
                     (staged / name).write_bytes(content)
                     checksums[name] = hashlib.sha256(content).hexdigest()
                 Manifest(state, models, checksums).write(staged)
@@ -93,7 +105,9 @@ class CheckpointWriter:
         write = _Write(path, world, self._buffer)
         try:
             token = world.once(begin)
-            models = {role: self._copy(role, write, descriptions[role]) for role in self._optimizers}
+            models = {role: self._copy(role, own, write, descriptions[role]) for role, own in self._optimizers.items()}
+            for role, masters in extras.weights.items():
+                models[role] = self._copy(role, self._optimizers[first], write, descriptions[first], masters)
             state = deepcopy(state)  # a callback may go on changing what it gave
             write.finish(token, commit)
         except BaseException:
@@ -140,14 +154,21 @@ class CheckpointWriter:
         if write:
             write.close()
 
-    def _copy(self, role: str, write: "_Write", description: dict[str, Any]) -> SavedModel:
-        optimizer, world, path = self._optimizers[role], write.world, write.path
+    def _copy(
+        self,
+        role: str,
+        optimizer: PreparedOptimizer,
+        write: "_Write",
+        description: dict[str, Any],
+        masters: Sequence[Tensor] | None = None,
+    ) -> SavedModel:
+        world, path = write.world, write.path
         file = files.staging_path(path) / f"{role}-{world.rank}.safetensors"
         with world.failing_together(), files.writing(path):
             if not file.parent.is_dir():
                 raise CoachError(f"rank {world.rank} cannot see {path.parent}: all hosts must share that file system")
             write.files.create(file)
-        slices = copy_slices(optimizer.engine, world, files.writing(path)(write.files.append))
+        slices = copy_slices(optimizer.engine, world, files.writing(path)(write.files.append), masters)
         by_file: dict[str, Slices] = dict(world.all_gather((file.name, slices)))
         return SavedModel(shapes_of(optimizer.engine), by_file, optimizer.counters(), description)
 

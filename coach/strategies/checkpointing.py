@@ -23,15 +23,21 @@ from coach.runs.checkpoint import (
     tensor_key,
 )
 from coach.strategies.adam import MOMENTS
-from coach.strategies.engine import Engine, Shard
+from coach.strategies.engine import Engine
 from coach.strategies.prepared import PreparedOptimizer
 from coach.strategies.world import World
 
 _KINDS = (WEIGHT, *MOMENTS)
 
 
-def copy_slices(engine: Engine, world: World, append: Callable[[Tensor], None]) -> Slices:
-    """Give `append` this rank's file of a model, piece by piece. Gives the slices in it. Every rank calls it."""
+def copy_slices(
+    engine: Engine, world: World, append: Callable[[Tensor], None], masters: Sequence[Tensor] | None = None
+) -> Slices:
+    """Give `append` this rank's file of a model, piece by piece. Gives the slices in it. Every rank calls it.
+
+    With `masters`, a copy of earlier ones, the file has those alone.
+    """
+    kinds = _KINDS if masters is None else (WEIGHT,)
 
     def share(length: int) -> slice:
         """This rank's part of values that all ranks hold."""
@@ -52,15 +58,15 @@ def copy_slices(engine: Engine, world: World, append: Callable[[Tensor], None]) 
         for name, part in (held | gathered).items()
         if part.stop > part.start
     }
-    order = [(name, kind) for names in (held, gathered) for kind in _KINDS for name in names if name in slices]
+    order = [(name, kind) for names in (held, gathered) for kind in kinds for name in names if name in slices]
     header = safetensors_header({tensor_key(name, kind): slices[name][1] for name, kind in order})
     with world.failing_together():
-        states = {name: _state(engine, shard) for name, shard in shards.items()}
+        states = dict(zip(shards, _states(engine, masters), strict=True))
         append(torch.frombuffer(bytearray(header), dtype=torch.uint8))
         for name, kind in order:
             if name in held:
-                append(states[name][kind][held[name]])
-    for kind in _KINDS:
+                append(states[name][kind][held[name]].float())
+    for kind in kinds:
         for name, whole in engine.assemble({name: state[kind] for name, state in states.items()}, in_blocks):
             with world.failing_together():
                 append(whole.view(-1)[gathered[name]])
@@ -109,19 +115,29 @@ def load_checkpoint(path: Path, manifest: Manifest, world: World, optimizers: Ma
         optimizer.set_counters(manifest.models[role].optimizer)
 
 
+def read_masters(path: Path, saved: SavedModel, engine: Engine) -> list[Tensor]:
+    """Saved weights, as `copy_masters` gives them in the working type."""
+    masters = [torch.empty(len(shard.master), dtype=engine.dtype) for shard in engine.shards()]
+    _read(path, saved, engine, masters)
+    return masters
+
+
 def shapes_of(engine: Engine) -> dict[str, list[int]]:
     """The shapes of what trains, as a manifest has them."""
     return {name: list(engine.shapes[name]) for name in engine.trained}
 
 
-def _state(engine: Engine, shard: Shard) -> dict[str, Tensor]:
-    return {WEIGHT: shard.master} | engine.moments(shard)
+def _states(engine: Engine, masters: Sequence[Tensor] | None) -> list[dict[str, Tensor]]:
+    """For each shard, its tensors by kind."""
+    if masters is not None:
+        return [{WEIGHT: master} for master in masters]
+    return [{WEIGHT: shard.master} | engine.moments(shard) for shard in engine.shards()]
 
 
-def _read(path: Path, saved: SavedModel, engine: Engine) -> None:
+def _read(path: Path, saved: SavedModel, engine: Engine, masters: Sequence[Tensor] | None = None) -> None:
     with TensorReader(path, saved) as reader:
-        for shard in engine.shards():
-            for kind, tensor in _state(engine, shard).items():
+        for shard, state in zip(engine.shards(), _states(engine, masters), strict=True):
+            for kind, tensor in state.items():
                 if not shard.block:
                     reader.read_into(tensor, shard.name, kind, shard.offset)
                     continue

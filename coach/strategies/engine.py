@@ -5,7 +5,7 @@ Assembling whole tensors, loading state, the gradient norm and checkpoints are w
 
 import hashlib
 import math
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
@@ -307,6 +307,16 @@ class Engine:
         for shard in self.shards():
             if shard.name in weights:
                 shard.master.copy_(shard.of(weights[shard.name]).to(shard.master.device))
+        self.publish()
+
+    def copy_masters(self, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        """This rank's shards, in the host's memory."""
+        return [shard.master.to(dtype).to(HOST, copy=True) for shard in self.shards()]
+
+    def restore_masters(self, copies: Sequence[Tensor]) -> None:
+        """Go back to what `copy_masters` gave."""
+        for shard, values in zip(self.shards(), copies, strict=True):
+            shard.master.copy_(values.to(shard.master.device))
         self.publish()
 
     def _round_frozen(self, name: str, weight: Tensor) -> Tensor:

@@ -68,6 +68,11 @@ class ProductsInFp32(TorchDispatchMode):
         return result.to(dtype) if isinstance(result, Tensor) else tuple(part.to(dtype) for part in result)
 
 
+def free_gpu_bytes() -> int:
+    """What this process can still allocate on its GPU."""
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
 def host_bytes() -> int:
     """The host's memory, or the limit of this process's container or Slurm job if that is less."""
     limits = [psutil.virtual_memory().total]

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 FAILURE_SECONDS = 10.0
 """How long a rank with an error waits to learn whether all have one."""
 
+NO_TIMEOUT = timedelta(days=365)
+
 _BEAT_SECONDS, _POLL_SECONDS = 0.5, 10.0
 
 State = Literal["computing", "working", "waiting"]
@@ -56,7 +58,7 @@ class Heartbeat:
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._beat()
         choose_gloo_interface(self._store, self._rank, self._size)  # a script may have made the default group
-        self.group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        self.group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
         self._thread = threading.Thread(target=self._watch, name="coach-heartbeat", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # a thread that is inside the store as Python ends would abort the process

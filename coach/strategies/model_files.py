@@ -5,7 +5,7 @@ Folders are gathered and written a few layers at a time, so that no rank holds a
 
 import json
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file as save_safetensors
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
@@ -24,7 +25,7 @@ from coach.models.families import layers_of
 from coach.models.scorer import Scorer
 from coach.runs import exports, files
 from coach.strategies.engine import Engine
-from coach.strategies.prepared import PreparedModel, unwrap
+from coach.strategies.prepared import PreparedModel, dtype_of, unwrap
 from coach.strategies.world import World
 
 FILE_BYTES = 2**30
@@ -63,7 +64,7 @@ def write_model(
 ) -> None:
     """A transformers folder, with LoRA merged. Every rank calls it, and those that do not write help to gather."""
     ExportConfig(export_dtype=dtype)  # for its check
-    scorer, parts = scorer_of(model), _file_parts(model)
+    scorer, parts = scorer_of(model), parts_of(model)
     subfolders = [f"part-{number:05}" for number in range(len(parts))] if len(parts) > 1 else [""]
     with _staged_writer(world, path, writes, staging) as write:
         for folder, names in zip(subfolders, parts, strict=True):
@@ -93,6 +94,30 @@ def write_adapter(
         write(lambda staged: export.write_adapter(staged, scorer, weights, tokenizer, dtype))
 
 
+def working_state(model: Scorer | PreparedModel, names: Collection[str]) -> dict[str, Tensor]:
+    """Those entries of the state dict as the model computes with them. A tied weight has only its first name.
+
+    Every rank calls it, and gets them whole.
+    """
+    if not isinstance(model, PreparedModel):
+        state = model.state_dict()
+        repeated = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+        weights = {name: state[name] for name in names if name not in repeated}
+    else:
+        engine, buffers = model.engine, dict(model.module.named_buffers())
+        weights = dict(engine.working_weights(set(names))) | {name: buffers[name] for name in names if name in buffers}
+    dtype = dtype_of(model)
+    return weights | {name: nf4(dtype) for name, nf4 in quantize.packed(unwrap(model)).items() if name in names}
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """A safetensors file for another process to read soon. It is not flushed to the disk."""
+    with files.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+        save_safetensors(copies, path, {"format": "pt"})
+
+
 def _gather(model: nn.Module, names: list[str] | None, keep: bool) -> dict[str, Tensor]:
     if isinstance(model, PreparedModel):
         return model.engine.state_dict(keep, names)
@@ -119,7 +144,7 @@ def _staged_writer(world: World, path: Path, writes: bool, staging: Staging) -> 
         world.each(stack.close)
 
 
-def _file_parts(model: nn.Module) -> list[list[str]]:
+def parts_of(model: nn.Module) -> list[list[str]]:
     """The names in the state dict, in parts that cut no layer. Tied weights stay together."""
     if isinstance(model, PreparedModel):
         shapes, aliases = model.engine.state_shapes(), model.engine.aliases

@@ -36,6 +36,13 @@ def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
             return
 
 
+def free_address_toward(host: str) -> tuple[str, int]:
+    """An address and a port at which `host` can reach this process."""
+    address = (_route_to(host) or ("127.0.0.1",))[0]
+    with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        return address, probe.getsockname()[1]
+
+
 def _host_of(store: dist.Store) -> str | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

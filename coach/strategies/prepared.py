@@ -179,6 +179,11 @@ def unwrap(model: nn.Module) -> Any:
     return model.module if isinstance(model, PreparedModel) else model
 
 
+def dtype_of(model: Scorer | PreparedModel) -> torch.dtype:
+    """The type that it computes in."""
+    return model.engine.dtype if isinstance(model, PreparedModel) else model.model.dtype
+
+
 def my_micro_batches(
     model: Scorer | PreparedModel, groups: Sequence[Group], world: World, budget: int, whole_groups: bool = False
 ) -> list[MicroBatch]:

@@ -58,13 +58,31 @@ def ending(number: int) -> BaseException:
 
 @contextmanager
 def abandonable() -> Iterator[None]:
-    """Around work that changes no weight and makes no collective call: a signal raises `Interrupted` in it at once."""
+    """Around work that changes no weight and makes no collective call: a signal raises `Interrupted` in it at once.
+
+    Only the main thread gets signals.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     _state.abandonable = True
     try:
         check()
         yield
     finally:
         _state.abandonable = False
+
+
+@contextmanager
+def postponed() -> Iterator[None]:
+    """Around a part of `abandonable` work that must not be left half done. A signal is raised at its end."""
+    if not _state.abandonable or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _state.abandonable = False
+    yield
+    _state.abandonable = True
+    check()
 
 
 def _handle(number: int, frame: object) -> None:

@@ -23,7 +23,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from coach.errors import CoachError
 from coach.plugins import redacted
 from coach.strategies.hardware import patient_threads, wait_until_idle
-from coach.strategies.heartbeat import Heartbeat, LostRank, State, own_keys
+from coach.strategies.heartbeat import NO_TIMEOUT, Heartbeat, LostRank, State, own_keys
+from coach.strategies.link import Link, Split
 from coach.strategies.network import choose_gloo_interface
 from coach.strategies.signals import Interrupted
 
@@ -34,7 +35,15 @@ T = TypeVar("T")
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ms|Read timeout")
 
+_GROUP_OF_ONE_SECONDS = 1800
+
 _heartbeat: Heartbeat | None = None  # like the process group, it belongs to the whole process
+_split: Split | None = None
+
+
+def new_link(timeout: float) -> Link | None:
+    """A link to the other side, if the processes were divided by `sampler_ranks`."""
+    return _split.new_link(timeout) if _split else None
 
 
 def launched_ranks() -> int:
@@ -58,16 +67,23 @@ class World:
         return cls(0, 1, _local_device())
 
     @classmethod
-    def join(cls, timeout: float) -> "World":
-        """The processes that torchrun started, or a group of one without it."""
+    def join(cls, timeout: float, sampler_ranks: int | None = None) -> "World":
+        """The processes that torchrun started, or a group of one without it.
+
+        The last `sampler_ranks` form a world of their own. That is decided once for a process, and None accepts it.
+        """
         global _heartbeat
         device = _local_device()
         _wait_for_gloo_at_exit()
         if not dist.is_initialized():
             with patient_threads():
-                _init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout)
+                _init_process_group(
+                    "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout, sampler_ranks or 0
+                )
             if device.type == "cpu":  # NCCL can hang here on a failed peer
                 atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        if sampler_ranks not in (None, _split.samplers if _split else 0):
+            raise CoachError("sampler_ranks divides the processes as they first meet, and cannot change in a script")
         if _heartbeat and _heartbeat.default_group is not dist.group.WORLD:  # a script has made a new one
             _heartbeat.close()
             _heartbeat = None
@@ -77,6 +93,17 @@ class World:
             _heartbeat.timeout = timeout
         mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("data",))
         return cls(dist.get_rank(), dist.get_world_size(), device, mesh)
+
+    @staticmethod
+    def default_group_rank() -> int:
+        """This process's rank in torch's default process group, which is made if there is none."""
+        return dist.get_rank() if dist.is_initialized() else World.join(_GROUP_OF_ONE_SECONDS).rank
+
+    def subgroup(self, size: int) -> "Subgroup":
+        """The `size` neighbours that this rank is among. Every rank calls it."""
+        with patient_threads():
+            group = dist.new_subgroups(size, timeout=NO_TIMEOUT, backend="gloo")[0]
+        return Subgroup(self.rank % size, size, group)
 
     @cached_property
     def data(self) -> "Axis":
@@ -120,7 +147,7 @@ class World:
             with self._doing("working"):
                 result = work()
         except (Exception, Interrupted, SystemExit) as error:
-            self.all_gather((None, self._picklable(error)))
+            self.all_gather((None, self.picklable(error)))
             raise
         outcomes: list[tuple[Any, BaseException | None]] = self.all_gather((result, None))
         if failure := next((failure for _, failure in outcomes if failure is not None), None):
@@ -134,18 +161,19 @@ class World:
             with self._doing("working"):
                 yield
         except (Exception, Interrupted, SystemExit) as error:
-            self.all_gather(self._picklable(error))
+            self.all_gather(self.picklable(error))
             raise
         if failure := next(filter(None, self.all_gather(None)), None):
             raise failure
 
-    def _picklable(self, error: BaseException) -> BaseException:
+    def picklable(self, error: BaseException, who: str = "") -> BaseException:
         """What the other ranks raise in place of `error`, which may not survive pickling."""
         if isinstance(error, Interrupted):
             return error
         if isinstance(error, CoachError):
             return CoachError(str(error))
-        return CoachError(f"rank {self.rank} failed: {type(error).__name__}: {redacted(str(error))}")
+        who = who or f"rank {self.rank}"
+        return CoachError(f"{who} failed: {type(error).__name__}: {redacted(str(error))}")
 
     def once(self, work: Callable[[], T]) -> T:
         """Rank 0's result of `work`, or its error, on every rank."""
@@ -197,6 +225,21 @@ class World:
                 heartbeat.rescue = outer_rescue
 
 
+@dataclass(frozen=True)
+class Subgroup:
+    """Some ranks, which exchange objects without the others."""
+
+    rank: int
+    size: int
+    group: dist.ProcessGroup
+
+    def all_gather(self, value: T) -> list[T]:
+        """The `value` of each."""
+        values = [value] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+
 class Axis:
     """The ranks along one axis of the mesh that this process is among. `rank` and `size` count along that axis.
 
@@ -234,13 +277,24 @@ class Axis:
         return [values[rank] for rank in self._world_ranks]
 
 
-def _init_process_group(backend: str, seconds: float) -> None:
+def _init_process_group(backend: str, seconds: float, samplers: int) -> None:
     """The ranks meet in the store first, since they need it to choose gloo's interface."""
+    global _split
+    if samplers and samplers >= (ranks := launched_ranks()):
+        raise CoachError(
+            f"sampler_ranks {samplers} leaves none of the {ranks} processes to learn: start more with torchrun, or "
+            "lower it"
+        )
     timeout, launched = timedelta(seconds=seconds), "RANK" in os.environ
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout)) if launched else (dist.HashStore(), 0, 1)
     store.set_timeout(timeout)
     store = dist.PrefixStore("default_pg", store)  # torch adds this prefix to a store that it makes itself
     choose_gloo_interface(own_keys(store), rank, size)
+    _split, learners = None, size - samplers
+    if samplers:
+        _split = Split(own_keys(store), samplers, rank - learners if rank >= learners else None)
+        side, rank, size = ("learners", rank, learners) if rank < learners else ("samplers", rank - learners, samplers)
+        store = dist.PrefixStore(side, store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 

@@ -17,7 +17,7 @@ from coach.strategies.recovery import MicroBatchTooLarge
 from coach.strategies.world import World
 from coach.trainers import choosing
 from coach.trainers.estimate import MemoryEstimate
-from coach.trainers.memory import AFTER_LOADING, ALWAYS, Choices, Lengths, Machine, Model, Workload
+from coach.trainers.memory import AFTER_LOADING, ALWAYS, Choices, Lengths, Machine, Model, Sampling, Workload
 from coach.trainers.starting import StoredRun
 
 if TYPE_CHECKING:
@@ -108,7 +108,8 @@ class Budgets:
         lengths = Lengths.of(config, rows, len(source.eval_rows or ()), source.limit, source.step_size)
         fixed = choosing.given(config) | {"gradient_checkpointing": models[0].checkpoints}
         stepped = any(optimizer.engine.adam.steps for optimizer in trainer.optimizers.values())
-        return _choose(models, not isinstance(rows[0], Group), lengths, trainer.strategy, fixed, stored, stepped)
+        workload = Workload(models, not isinstance(rows[0], Group), lengths, sampling=Sampling.of(config))
+        return _choose(workload, trainer.strategy, fixed, stored, stepped)
 
 
 def scoring_size(
@@ -118,7 +119,7 @@ def scoring_size(
     TrainConfig(micro_batch_tokens=tokens)  # for its check
     if tokens is None:
         lengths = Lengths.of(TrainConfig(batch_size=min(len(rows), 2**20)), rows)
-        tokens = _choose(list(_models(models)), False, lengths, strategy, {}).choices.micro_batch_tokens
+        tokens = _choose(Workload(list(_models(models)), False, lengths), strategy, {}).choices.micro_batch_tokens
     return MicroBatchSize(tokens, world_and_seed(strategy)[0])
 
 
@@ -140,16 +141,13 @@ def _models(models: Mapping[str, Any], trained: Iterable[str] = ()) -> Iterable[
 
 
 def _choose(
-    models: list[Model],
-    samples: bool,
-    lengths: Lengths,
+    workload: Workload,
     strategy: Strategy | None,
     fixed: choosing.Values,
     stored: choosing.Values | None = None,
     stepped: bool = False,
 ) -> MemoryEstimate:
     world, name = world_and_seed(strategy)[0], strategy.name if strategy else "naive"
-    workload = Workload(models, samples, lengths)
     if strategy:
         workload = replace(workload, precision=strategy.precision, offload=strategy.offloaded)
     # The models' state is on the device already. It is in the estimate, so it must count as available.

@@ -98,9 +98,10 @@ class GroupTrainer(AlgorithmTrainer[C]):
         reference: nn.Module | None = None,
         reward_weights: Sequence[float] = (),
         env: EnvironmentFactory | None = None,
-        sampler: Sampler | None = None,
+        sampler: Sampler | str | None = None,
         **settings: Any,
     ) -> None:
+        sampler = _sampler_object(sampler, settings)
         algorithm, models = self._algorithm(config, settings), {"actor": model, "reference": reference}
         options = {"reward": reward, "reward_weights": reward_weights, "env": env, "sampler": sampler}
         super().__init__(
@@ -140,6 +141,8 @@ class _Timesteps(RolloutSource):
         self._per_step = per_step = per_step or 1
         if not size and config.batch_size % per_step:
             raise CoachError(f"batch_size {config.batch_size} does not split into {per_step} update_timesteps")
+        if config.max_staleness and episodes and episodes * (per_episode or per_step) % per_step:
+            raise CoachError("max_staleness needs whole steps: make update_timesteps divide the number of timesteps")
         self.step_size = size * per_step if size else config.batch_size
         self._per_episode, self._episodes, self._in_episode = per_episode or per_step, episodes, False
         self.in_epochs = not (episodes or config.max_steps)
@@ -206,9 +209,10 @@ class PPOTrainer(AlgorithmTrainer[PPOConfig]):
         experience_batch_size: int | None = None,
         pad_token_id: int | None = None,
         env: EnvironmentFactory | None = None,
-        sampler: Sampler | None = None,
+        sampler: Sampler | str | None = None,
         **settings: Any,
     ) -> None:
+        sampler = _sampler_object(sampler, settings)
         super().__init__(
             self._algorithm(config, _renamed(settings)),
             strategy,
@@ -240,6 +244,14 @@ class PPOTrainer(AlgorithmTrainer[PPOConfig]):
         """Train for `num_episodes` of `max_timesteps`, learning every `update_timesteps`, or as the config says."""
         self.source.plan(self._experience_batch_size, num_episodes, max_timesteps, update_timesteps)
         super().fit(prompts, eval_data, resume_from, ptx_data=ptx_data)
+
+
+def _sampler_object(sampler: Sampler | str | None, settings: dict[str, Any]) -> Sampler | None:
+    """A sampler's name goes into `settings`."""
+    if not isinstance(sampler, str):
+        return sampler
+    settings["sampler"] = sampler
+    return None
 
 
 def _renamed(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ the ranks share the work and all get the result. Each `*_interval` is a 95% conf
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from statistics import NormalDist
@@ -30,6 +31,7 @@ from coach.models.scorer import Scorer, shortest_limit
 from coach.rewards.reward_set import load_rewards
 from coach.rollouts.responders import responses
 from coach.rollouts.statistics import count_failures
+from coach.sampling import make_sampler
 from coach.strategies import Strategy
 from coach.strategies.base import world_and_seed
 from coach.strategies.prepared import PreparedModel, score, unwrap
@@ -147,14 +149,15 @@ def evaluate_similarity(
     config = SamplingConfig().with_keywords(settings)
     rows = _load(data, tokenizer, config, strategy, {"actor": actor}, pairs=False)
     world, sums, truncated = world_and_seed(strategy)[0], list[float](), 0
-    for numbers in slices(len(rows)):
-        prompts = [_split_last_reply(rows[number], tokenizer) for number in numbers]
-        drawn = responses(actor, prompts, tokenizer, config, strategy, first_draw=numbers.start)
-        samples = [sample for group in drawn for sample in group]
-        pairs = [(str(sample.text), sample.prompt.columns["target"]) for sample in samples]
-        truncated += sum(not sample.finished for sample in samples)
-        cosines = world.once(partial(_cosines, embedder, pairs))
-        sums += cosines.view(-1, config.num_samples).sum(dim=1).tolist()
+    with closing(make_sampler(config, actor, tokenizer, world)) as sampler:
+        for numbers in slices(len(rows)):
+            prompts = [_split_last_reply(rows[number], tokenizer) for number in numbers]
+            drawn = responses(actor, prompts, tokenizer, config, strategy, first_draw=numbers.start, sampler=sampler)
+            samples = [sample for group in drawn for sample in group]
+            pairs = [(str(sample.text), sample.prompt.columns["target"]) for sample in samples]
+            truncated += sum(not sample.finished for sample in samples)
+            cosines = world.once(partial(_cosines, embedder, pairs))
+            sums += cosines.view(-1, config.num_samples).sum(dim=1).tolist()
     similarity = _with_intervals(similarity=pooled_mean(sums, [config.num_samples] * len(rows)))
     return similarity | {"truncated_share": truncated / (len(rows) * config.num_samples), "rows": len(rows)}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from coach.config.rollouts import SamplingConfig
 from coach.config.strategy import Offload, offloaded_parts
 from coach.data import Group, Rows
 from coach.errors import CoachError
@@ -19,7 +20,7 @@ from coach.models.sizes import Sizes
 from coach.sampling.paged import PAGE_TOKENS, PREFILL_TOKENS
 from coach.sampling.step import BUCKETS
 from coach.strategies.base import STRATEGIES
-from coach.strategies.hardware import DTYPES, host_bytes, is_native
+from coach.strategies.hardware import DTYPES, free_gpu_bytes, host_bytes, is_native
 from coach.strategies.model_files import FILE_BYTES
 from coach.strategies.world import World
 
@@ -32,6 +33,7 @@ PROCESS_BYTES = 0.5 * GIB
 CUDA_BYTES = 1 * GIB
 """CUDA's context and the libraries' workspaces, on the GPU and again on the host."""
 
+_VLLM_BYTES = 3 * GIB
 _ROWS_MEASURED = 1000
 _EPISODE_TOKENS = 4096
 """The length of an episode, where no setting limits it."""
@@ -135,10 +137,7 @@ class Machine:
         if gpu_gib:
             return cls(ranks, 1, gpu_gib * GIB, None)
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        gpu = None
-        if device.type == "cuda":
-            others = max(0, torch.cuda.memory_allocated() - resident)
-            gpu = max(1, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - others)
+        gpu = max(1, free_gpu_bytes() + min(resident, torch.cuda.memory_allocated())) if device.type == "cuda" else None
         launched = os.environ.get("LOCAL_WORLD_SIZE") if os.environ.get("WORLD_SIZE") == str(ranks) else None
         on_host = int(launched) if launched else min(ranks, torch.cuda.device_count()) if gpu else ranks
         native = frozenset(name for name, dtype in DTYPES.items() if is_native(dtype, device))
@@ -193,6 +192,27 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """Where responses are drawn."""
+
+    vllm: bool = False
+    shards: int = 1
+    remote: bool = False
+    """Whether that is on servers or sampler ranks, and not on the ranks that learn."""
+    ranks: int = 0
+    staleness: int = 0
+
+    @classmethod
+    def of(cls, settings: Any) -> "Sampling":
+        """As `settings` say, if they are those of a run that samples."""
+        if not isinstance(settings, SamplingConfig):
+            return cls()
+        ranks, staleness = getattr(settings, "sampler_ranks", 0), getattr(settings, "max_staleness", 0)
+        remote = bool(settings.sampler_url or ranks)
+        return cls(settings.sampler == "vllm", settings.sampler_tensor_parallel, remote, ranks, staleness)
+
+
+@dataclass(frozen=True)
 class Workload:
     """All that decides a run's memory but the machine and the choices."""
 
@@ -203,6 +223,7 @@ class Workload:
     lengths: Lengths
     precision: str = "auto"
     offload: Offload = False
+    sampling: Sampling = Sampling()
 
 
 class MemoryFormulas:
@@ -212,6 +233,7 @@ class MemoryFormulas:
         self._models, self._checkpoints = workload.models, choices.gradient_checkpointing
         self._lengths = lengths = workload.lengths
         self._samples, self._ranks, self._gpu = workload.samples, machine.ranks, machine.gpu_bytes is not None
+        self._sampler = workload.sampling
         self._engine = STRATEGIES[choices.strategy].engine
         self._offloaded = offloaded_parts(choices.strategy, workload.offload)
         precision = machine.precision(workload.precision, choices.strategy)
@@ -224,6 +246,7 @@ class MemoryFormulas:
         usable = lengths.cache_tokens(machine.ranks) or math.inf
         self.cache_tokens = max(lengths.row_tokens, min(choices.cache_tokens, usable))
         self.cache_bytes_per_token = (4 if self._emulated else self._itemsize) * self._models[0].sizes.cache
+        self.cache_bytes_per_token *= not workload.sampling.remote
 
     def parts(self) -> list[Part]:
         """All that a rank holds at some time."""
@@ -311,6 +334,17 @@ class MemoryFormulas:
 
     def _sampling(self, model: Model) -> Iterator[Part]:
         sizes, lengths, itemsize = model.sizes, self._lengths, 4 if self._emulated else self._itemsize
+        earlier = self._itemsize * self._shard_size(sizes) * (self._sampler.staleness + bool(self._sampler.staleness))
+        yield Part(model.role, "earlier weights, for checkpoints", earlier, AFTER_LOADING, on_host=True)
+        if self._sampler.vllm or self._sampler.remote:
+            sent = self._itemsize * max(min(sizes.total, FILE_BYTES / 4), sizes.rest, sizes.layer)
+            yield Part(model.role, "layers on their way to the sampler", sent, SAMPLING)
+            if not self._sampler.remote:
+                when = SAMPLING if self._gpu else AFTER_LOADING  # vLLM sleeps on a GPU only
+                yield Part(model.role, "vLLM's weights", self._itemsize * sizes.total / self._sampler.shards, when)
+                yield Part(model.role, "key-value cache", self.cache_bytes_per_token * self.cache_tokens, when)
+                yield Part(model.role, "vLLM's activations and graphs", self._gpu * _VLLM_BYTES, SAMPLING, rough=True)
+            return
         gathered = sizes.total if self._engine.splits_lora_base else sizes.trained if self._engine.splits_weights else 0
         copied = sizes.trained + sizes.frozen if self._emulated else gathered
         yield Part(model.role, "a whole copy to sample from", itemsize * copied, SAMPLING)

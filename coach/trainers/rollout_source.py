@@ -5,7 +5,9 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coach.algorithms import Experience, GroupConfig, OnlineAlgorithm, OnlineConfig, Rollout, Sample, by_prompt
@@ -19,8 +21,22 @@ from coach.keys import permutation
 from coach.rewards.reward_set import check_rows
 from coach.rollouts import ExperienceMaker
 from coach.rollouts.responders import EpisodeResponder
-from coach.rollouts.statistics import RolloutWarnings, by_source, mean, sample_row, summarise, summarise_tokens
-from coach.sampling import Sampler
+from coach.rollouts.statistics import (
+    RolloutWarnings,
+    by_source,
+    mean,
+    sample_row,
+    summarise,
+    summarise_importance,
+    summarise_tokens,
+)
+from coach.rollouts.workers import Job
+from coach.runs.checkpoint import Manifest
+from coach.sampling import Sampler, make_sampler
+from coach.strategies.checkpoint_writer import Extras
+from coach.strategies.link import Link
+from coach.strategies.world import World
+from coach.trainers.ahead import Ahead
 from coach.trainers.identity import CODE, Identity, code_identity, digest, model_identity, without_paths
 from coach.trainers.sources import Evaluation, Source
 
@@ -44,11 +60,16 @@ class RolloutSource(Source):
         reward_weights: Sequence[float] = (),
         env: EnvironmentFactory | None = None,
         pad_token_id: int | None = None,
+        link: Link | None = None,
     ) -> None:
         super().__init__(trainer, sampler)
         assert isinstance(trainer.algorithm, OnlineAlgorithm)
         self._algorithm, self._pad_token_id = trainer.algorithm, pad_token_id or 0
-        self.maker = ExperienceMaker(trainer, self._sampler, reward, reward_weights, env)
+        # Sampler ranks have samplers of their own. This one then only tells what kind they are.
+        config = self._config.with_defaults({"sampler_tensor_parallel": 1}) if link else self._config
+        sampler = sampler or make_sampler(config, trainer.model, trainer.tokenizer, trainer.world)
+        self.maker = ExperienceMaker(trainer, sampler, reward, reward_weights, env, link)
+        self._logs_waits = self.maker.is_off_policy or link is not None
         self.limit = self.maker.limit
         reward_models = [reward.model for reward in self.maker.rewards if reward.model is not None]
         trainer.models |= {f"reward {n}" if n else "reward": model for n, model in enumerate(reward_models)}
@@ -58,6 +79,9 @@ class RolloutSource(Source):
     def load(self, data: Any, eval_data: Any, extra_data: Mapping[str, Any]) -> None:
         super().load(data, eval_data, extra_data)
         config, world, self._unscored_steps = self._config, self._trainer.world, 0
+        self._ahead = (
+            Ahead(self._trainer, self.maker, self.streams["data"], self.step_size) if config.max_staleness else None
+        )
         config.check_use(env=self.maker.env is not None, evaluates=self.evaluates)
         world.warn(*check_rows(self.maker.rewards, {"data": self.data["data"], "eval_data": self.eval_rows}, config))
         for name in filter(config.is_set, self._algorithm.off_policy_settings):
@@ -69,11 +93,17 @@ class RolloutSource(Source):
     def batches(self) -> Iterator[Experience]:
         trainer, self._samples = self._trainer, list[Sample]()
         self.maker.seconds.clear()
+        if self._ahead:
+            self._ahead.advance()
         rollouts = self._make_experience(self.step_size)
         started = time.perf_counter()
         self.metrics = self._describe(self._samples) | {"tokens": sum(rollout.sample.length for rollout in rollouts)}
-        self.metrics |= summarise_tokens(rollouts)
+        self.metrics |= summarise_tokens(rollouts) | summarise_importance(
+            rollouts, self._config.importance_sampling_cap
+        )
         rollouts = self._algorithm.prepare(rollouts) if rollouts else []
+        if self.maker.is_off_policy:  # a policy gradient is linear in the advantages
+            rollouts = [replace(one, advantages=one.advantages * one.importance_weights) for one in rollouts]
         self.metrics |= trainer.take_logged()
         for epoch in range(self._config.ppo_epochs):
             trainer.hooks.fire("on_learn_epoch_start", epoch)
@@ -81,13 +111,18 @@ class RolloutSource(Source):
                 yield Experience.of(mini_batch, on_policy=not (epoch or number), pad_token_id=self._pad_token_id)
             trainer.hooks.fire("on_learn_epoch_end", epoch)
         seconds = {**self.maker.seconds, "learning": time.perf_counter() - started}
+        if self._logs_waits:
+            self.metrics["staleness"] = mean(trainer.step - sample.version for sample in self._samples if sample.length)
+            seconds["trainer_wait"] = seconds["sampling"] + seconds["reward"]
+        else:
+            del seconds["sampler_wait"]
         self.metrics |= {f"{phase}_seconds": spent for phase, spent in seconds.items()}
 
     def evaluate(self) -> Evaluation | None:
         if self.eval_rows is None:
             return None
         # The same keys each time, so that two evaluations differ by the weights alone.
-        samples = self._sample(self.maker.evaluator, self.eval_rows, "evaluation", 0)
+        samples = self._sample(self.eval_rows, "evaluation", 0)
         rollouts = self.maker.rollouts_of([sample for sample in samples if sample.rows])
         kls = {id(rollout.sample): rollout.kl for rollout in rollouts}
         metrics = summarise(samples) | summarise_tokens(rollouts) | by_source(samples)
@@ -97,8 +132,14 @@ class RolloutSource(Source):
         return draws // self.step_size
 
     def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
-        self.maker.responder.limit_tokens(cache_tokens, micro_batch_tokens)
-        self.maker.evaluator.limit_tokens(cache_tokens, micro_batch_tokens)
+        self.maker.limit_tokens(cache_tokens, micro_batch_tokens)
+
+    def to_store(self, world: World) -> Extras:
+        return self._ahead.to_store(world) if self._ahead else Extras()
+
+    def restore(self, path: Path, manifest: Manifest) -> None:
+        if self._ahead:
+            self._ahead.restore(path, manifest)
 
     def settings(self) -> dict[str, Any]:
         names = getattr(self._config, "reward", [reward.name for reward in self.maker.rewards])
@@ -137,7 +178,7 @@ class RolloutSource(Source):
         return self._config.max_steps or math.ceil(prompts / self.step_size)
 
     def _read(self, data: Any, eval_data: Any) -> tuple[Rows[Any], Rows[Any] | None]:
-        if not isinstance(responder := self.maker.responder, EpisodeResponder):
+        if not isinstance(responder := self.maker.responders["train"], EpisodeResponder):
             if data is None:
                 raise CoachError("`fit` needs prompts, since the trainer has no environment")
             return super()._read(data, eval_data)
@@ -149,13 +190,12 @@ class RolloutSource(Source):
 
     def _make_experience(self, count: int) -> list[Rollout]:
         """The rollouts of the next `count` prompts. With `replace_equal_groups`, others take the place of ties."""
-        trainer, config, stream = self._trainer, self._config, self.streams["data"]
+        trainer, config = self._trainer, self._config
         trainer.hooks.fire("on_make_experience_start")
         replace_rounds = config.replace_rounds if isinstance(config, GroupConfig) and config.replace_equal_groups else 0
         groups: list[list[Sample]] = []
-        for _ in range(1 + replace_rounds):
-            first_draw, prompts = stream.drawn, [stream.rows[number] for number in stream.take(count - len(groups))]
-            self._samples += (samples := self._sample(self.maker.responder, prompts, "train", first_draw))
+        for number in range(1 + replace_rounds):
+            self._samples += (samples := self._next_samples(count - len(groups), replacing=number > 0))
             groups += (group for group in by_prompt(samples) if not (replace_rounds and self._algorithm.is_tie(group)))
             if len(groups) == count:
                 break
@@ -163,6 +203,17 @@ class RolloutSource(Source):
         trainer.hooks.fire("on_make_experience_end", Experience.of(rollouts, pad_token_id=self._pad_token_id))
         trainer.check_for_signal()
         return rollouts
+
+    def _next_samples(self, count: int, replacing: bool) -> list[Sample]:
+        if self._ahead:
+            return self._ahead.take_replacements(count) if replacing else self._ahead.take(count)
+        first_draw = (stream := self.streams["data"]).drawn
+        return self._sample([stream.rows[number] for number in stream.take(count)], "train", first_draw)
+
+    def _sample(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
+        """Under the weights as they are now."""
+        job = Job(list(prompts), purpose, first_draw, self._trainer.step)
+        return self.maker.collect(self.maker.submit(job), purpose)
 
     def _mini_batches(self, rollouts: list[Rollout], epoch: int) -> Iterator[Iterator[Rollout]]:
         """One pass in a keyed order. A prompt's samples stay together, so that they share it."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from coach.algorithms import Algorithm, Batch, Group, Sample
+from coach.algorithms import Algorithm, Batch, Group
 from coach.config.base import names_of
 from coach.config.data import DataConfig
 from coach.config.rollouts import SamplingConfig
@@ -26,8 +27,12 @@ from coach.experience import groups_of
 from coach.models.scorer import Scorer
 from coach.rollouts.responders import Responder
 from coach.rollouts.statistics import summarise_lengths
-from coach.sampling import ActorSampler, Sampler
+from coach.rollouts.workers import Job, LocalWorker
+from coach.runs.checkpoint import Manifest
+from coach.sampling import Sampler, make_sampler
+from coach.strategies.checkpoint_writer import Extras
 from coach.strategies.prepared import PreparedModel
+from coach.strategies.world import World
 from coach.trainers.identity import Identity
 from coach.trainers.starting import Position
 
@@ -73,7 +78,7 @@ class Source(ABC):
     def __init__(self, trainer: "Trainer[Any]", sampler: Sampler | None = None) -> None:
         self._trainer, self._config, self._seed = trainer, trainer.config, trainer.strategy.seed
         check_sampler(sampler, self._config)
-        self._sampler, self._sampler_version = sampler or ActorSampler(trainer.model, trainer.tokenizer), -1
+        self._given_sampler = sampler
         self.streams: dict[str, Stream[Any]] = {}
         self.eval_rows: Rows[Any] | None = None
         self.limit = trainer.position_limit
@@ -86,7 +91,7 @@ class Source(ABC):
 
     def load(self, data: Any, eval_data: Any, extra_data: Mapping[str, Any]) -> None:
         """Read what `fit` was given."""
-        trainer, self._sampler_version = self._trainer, -1
+        trainer = self._trainer
         rows, self.eval_rows = self._read(data, eval_data)
         self.streams = {"data": Stream(rows, (self._seed,))}
         for name, extra in extra_data.items():
@@ -148,6 +153,13 @@ class Source(ABC):
         """What decides the result beside the settings, the rows and the models, such as a reward's code."""
         return {}
 
+    def to_store(self, world: World) -> Extras:
+        """What a checkpoint needs beside `state_dict`. `world` has the ranks that are left."""
+        return Extras()
+
+    def restore(self, path: Path, manifest: Manifest) -> None:  # noqa: B027
+        """Take that back, from a checkpoint of this same run."""
+
     def has_signal(self) -> bool:
         """Whether the step in progress has anything to learn from. Without that, a gradient is rounding alone."""
         return True
@@ -163,19 +175,6 @@ class Source(ABC):
         trainer = self._trainer
         return read_rows(trainer.algorithm, data, eval_data, trainer.tokenizer, self._config, self._seed, self.limit)
 
-    def _sample(self, responder: Any, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
-        """What `responder` makes of `prompts`, under the weights as they are now."""
-        if (version := self._trainer.step) != self._sampler_version:
-            self._sampler.update_weights(self._trainer.model, version)
-            self._sampler_version = version
-        samples = responder.respond(prompts, purpose, first_draw)
-        if stale := {sample.version for sample in samples if sample.length} - {version}:
-            raise CoachError(
-                f"the sampler drew from the weights of step {min(stale)}, and not from those of step {version}: its "
-                "responses must have the version that `update_weights` gave it"
-            )
-        return samples
-
 
 class RowSource(Source):
     """One step is one batch. An epoch's last batch is short, so that each epoch has every row once.
@@ -183,14 +182,19 @@ class RowSource(Source):
     If the rows are prompts, the actor completes them.
     """
 
+    _worker: LocalWorker | None = None
+
     def load(self, data: Any, eval_data: Any, extra_data: Mapping[str, Any]) -> None:
         super().load(data, eval_data, extra_data)
         trainer, rows = self._trainer, self.streams["data"].rows
         self._in_epoch, self._caches = False, dict[bool, _Cache]()
-        self._responder = None
+        self._responder = self._worker = None
         if isinstance(rows[0], Prompt):
+            sampler = self._given_sampler or make_sampler(self._config, trainer.model, trainer.tokenizer, trainer.world)
             options = {"tokenizer": trainer.tokenizer, "strategy": trainer.strategy, "limit": self.limit}
-            self._responder = Responder(trainer.model, config=self._config, sampler=self._sampler, **options)
+            self._responder = Responder(trainer.model, config=self._config, sampler=sampler, **options)
+            responders = dict.fromkeys(("train", "evaluation"), self._responder)
+            self._worker = LocalWorker(trainer.model, sampler, responders, trainer.world, ahead=False)
             trainer.model.add_stop_ids(self._config.stop_token_ids)
         draws = trainer.position.draws  # a second `fit` starts an epoch of its own
         draws["data"] = math.ceil(draws.get("data", 0) / len(rows)) * len(rows)
@@ -238,6 +242,10 @@ class RowSource(Source):
         if self._responder:
             self._responder.limit_tokens(cache_tokens, micro_batch_tokens)
 
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
     def _steps(self) -> int:
         per_epoch = math.ceil(len(self.streams["data"].rows) / self._config.batch_size)
         return self._config.max_steps or math.ceil(round((self._config.epochs or 1) * per_epoch, 9))
@@ -253,12 +261,13 @@ class RowSource(Source):
             self.load_state_dict(draws)
 
     def _batch(self, numbers: Sequence[int], first_draw: int, training: bool) -> Batch:
-        if self._responder is None:
+        if self._worker is None:
             return Batch(
                 self._groups(training, numbers), training, False, numbers, partial(self._cached, training, numbers)
             )
         prompts = [self._rows(training)[number] for number in numbers]
-        samples = self._sample(self._responder, prompts, "train" if training else "evaluation", first_draw)
+        job = Job(prompts, "train" if training else "evaluation", first_draw, self._trainer.step)
+        samples = self._worker.draw(job).samples
         self._trainer.logged |= summarise_lengths(samples)
         return Batch(groups_of(samples), training, True, numbers)
 
@@ -309,6 +318,8 @@ def check_sampler(sampler: object, config: DataConfig) -> None:
     """Refuse what is no sampler, and one that would go unused."""
     if sampler is not None and not (isinstance(sampler, Sampler) and isinstance(config, SamplingConfig)):
         raise CoachError("sampler takes a `coach.sampling.Sampler`, and only for an algorithm that samples")
+    if sampler is not None and getattr(config, "sampler", "") == "vllm":
+        raise CoachError("a Sampler is given, and the settings name vLLM: keep one")
 
 
 def read_rows(

@@ -1,7 +1,7 @@
 """What a run keeps on disk: its folder, its checkpoints, and the model at its end."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -21,7 +21,7 @@ from coach.runs.exports import Card
 from coach.runs.folder import RunFolder
 from coach.runs.report.page import REPORT, write_own_report
 from coach.strategies import model_files
-from coach.strategies.checkpoint_writer import CheckpointWriter
+from coach.strategies.checkpoint_writer import CheckpointWriter, Extras
 from coach.strategies.checkpointing import first_intact, load_checkpoint
 from coach.strategies.prepared import PreparedModel, PreparedOptimizer, unwrap
 from coach.strategies.world import World
@@ -39,7 +39,9 @@ class RunStore:
         world: World,
         optimizers: Mapping[str, PreparedOptimizer],
         tokenizer: PreTrainedTokenizerBase | None,
+        extras: Callable[[World], Extras],
     ) -> None:
+        self._extras = extras
         self.folder = RunFolder(config.output) if config.output else None
         self.saved_step: int | None = None
         """The step of the latest checkpoint in the run's folder."""
@@ -51,7 +53,7 @@ class RunStore:
         """The checkpoint that was last begun, and its step if it is in the run's folder."""
         self._written: set[Path] = set()
         self._kept: int | None = None
-        self._kept_masters: list[Tensor] = []
+        self._kept_masters: list[list[Tensor]] = []
         self._rewound = False
 
     def find(self, resume_from: str | Path | None) -> StoredRun:
@@ -147,9 +149,8 @@ class RunStore:
         else:
             world.once(lambda: self.check_checkpoint_folder(path.parent, position.step))
             described = {role: describe(unwrap(o.engine.module)) for role, o in self._optimizers.items()}
-            self._writer.start(
-                path, world, described, state, background=not wait, before_commit=flush_logs, after_commit=remove_older
-            )
+            around = {"before_commit": flush_logs, "after_commit": remove_older}
+            self._writer.start(path, world, described, state, self._extras(world), background=not wait, **around)
         if wait:
             self.wait()
         if folder:
@@ -180,7 +181,7 @@ class RunStore:
         """Make the weights of `step` the run's result. Without a folder they are kept in the host's memory."""
         self._kept = step
         if not self.folder:
-            self._kept_masters = [master.to("cpu", copy=True) for master in self._masters()] if is_current else []
+            self._kept_masters = [o.engine.copy_masters() for o in self._optimizers.values() if is_current]
             self._kept = step if is_current else None
 
     def rewind(self, step: int) -> int:
@@ -196,10 +197,8 @@ class RunStore:
                 return step
             load_checkpoint(*first_intact([path], self._world), self._world, self._optimizers)
         else:
-            for master, kept in zip(self._masters(), self._kept_masters, strict=True):
-                master.copy_(kept)
-            for optimizer in self._optimizers.values():
-                optimizer.engine.publish()
+            for optimizer, kept in zip(self._optimizers.values(), self._kept_masters, strict=True):
+                optimizer.engine.restore_masters(kept)
         self._rewound = True
         return self._kept
 
@@ -270,9 +269,6 @@ class RunStore:
 
     def _export_record(self, step: int | None) -> dict[str, Any]:
         return {"step": step} | shared_values(self._config, ExportConfig)
-
-    def _masters(self) -> list[Tensor]:
-        return [shard.master for optimizer in self._optimizers.values() for shard in optimizer.engine.shards()]
 
     def _start_folder(self, folder: RunFolder, previous: StoredRun, start: StartPlan, settings: dict[str, Any]) -> None:
         record, position, logged_until = dict(previous.record or {}), start.position or Position(), None

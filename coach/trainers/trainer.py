@@ -41,6 +41,7 @@ from coach.trainers.identity import (
     Identity,
     algorithm_identity,
     check_ranks_agree,
+    identity_changes,
     identity_of,
     models_by_setting,
     source_of,
@@ -78,6 +79,8 @@ class Trainer(Generic[C]):
 
     _source_class: type[Source] | None = None
     _snapshot: _Snapshot | None
+    mid_step: bool
+    """Whether the weights are not those of `step`, so that an error must not save them."""
 
     def __init__(
         self,
@@ -312,14 +315,14 @@ class Trainer(Generic[C]):
             "skipped_updates": self._skipped,
             "step_seconds": time.perf_counter() - started,
         }
-        self._snapshot, self._mid_step = None, False
+        self._snapshot, self.mid_step = None, False
 
     def _optimizer_step(self, role: str, loss: float) -> dict[str, float]:
         """The schedule scales the learning rates for this step alone, so that a scheduler of the user's still works."""
         optimizer, updates = self.optimizers[role], self.position.updates
         factor = self.config.schedule_of(role).lr_factor(self.step - self._schedule.start, len(self._schedule))
         rates = [(group, group["lr"]) for group in optimizer.param_groups]
-        mid_step, self._mid_step = self._mid_step, True
+        mid_step, self.mid_step = self.mid_step, True
         try:
             for group, rate in rates:
                 group["lr"] = rate * factor
@@ -328,7 +331,7 @@ class Trainer(Generic[C]):
             for group, rate in rates:
                 group["lr"] = rate
         if not math.isfinite(norm):
-            self._mid_step, self._skipped, updates["skipped"] = (
+            self.mid_step, self._skipped, updates["skipped"] = (
                 mid_step,
                 self._skipped + 1,
                 updates.get("skipped", 0) + 1,
@@ -407,7 +410,7 @@ class Trainer(Generic[C]):
                 model.tokenizer = self.export_tokenizer
             elif chat and isinstance(model, Actor):
                 model.add_stop_ids(encoder.stop_ids)
-        self._store = RunStore(config, self.world, self.optimizers, self.export_tokenizer)
+        self._store = RunStore(config, self.world, self.optimizers, self.export_tokenizer, self.source.to_store)
         self._progress, standard = ProgressBar(), list[Callback]()
         if self.world.rank == 0:
             standard += [JsonLogs(Path(config.output)), TensorBoard(Path(config.output))] if config.output else []
@@ -421,7 +424,7 @@ class Trainer(Generic[C]):
         self.position = deepcopy(start.position) or Position(draws=self.position.draws)  # a second `fit` draws new rows
         source.load_state_dict(self.position.draws)
         self._snapshot = None
-        self._mid_step, self._is_ending, self._first_step = False, False, self.step
+        self.mid_step, self._is_ending, self._first_step = False, False, self.step
         self._eval_fingerprint = None if source.eval_rows is None else source.eval_rows.fingerprint
         if self.position.first.get("eval_data") != self._eval_fingerprint:
             self.position.first = {}
@@ -463,6 +466,8 @@ class Trainer(Generic[C]):
             lambda: StartPlanner(config, self.source, identity, self.optimizers, sources).start(previous)
         )
         self._store.open(previous, start, settings, identity, sources)
+        if previous.source and previous.manifest and not identity_changes(previous.state["identity"], identity):
+            self.source.restore(previous.source, previous.manifest)
         return start
 
     # Ending.
@@ -536,7 +541,7 @@ class Trainer(Generic[C]):
                 self.world.warn(str(second))
         if not in_haste:
             self._store.wait_alone()
-        if in_haste or self._mid_step:
+        if in_haste or self.mid_step:
             why_not = "Ctrl-C left no time" if in_haste else "the error came between two updates of a step"
         elif not (together or self._store.continue_alone()):
             why_not = "a rank has failed alone"
