@@ -13,12 +13,14 @@ OLDER_TRL := .venv/trl-1.12.0
 OLDER_TRANSFORMERS := .venv/transformers-4.57
 # The paged attention kernel is run in Triton's interpreter and built for an H100. torch's CPU build wants no Triton.
 TRITON := .venv/triton-3.6
+# vLLM pins versions of its own, so it gets an environment of its own.
+VLLM := .venv/vllm
 # Two ranks, unless they would have to share one GPU.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 HAS_PACKAGES := import importlib.util, sys; \
 	sys.exit(not all(map(importlib.util.find_spec, "torch transformers jsonargparse loralib psutil pytest".split())))
 
-.PHONY: bench demo test test-gpu test-slow test-slurm lint browser
+.PHONY: bench demo test test-gpu test-slow test-slurm test-vllm lint browser
 
 demo: $(READY)
 	$(BIN)/torchrun --standalone --local_addr 127.0.0.1 --nproc_per_node $(RANKS) \
@@ -44,6 +46,9 @@ test-slurm: $(DEV_READY)
 	@command -v slurmctld >/dev/null && [ "$$(id -u)" = 0 ] || \
 		{ echo "run as root, after: apt-get install slurmctld slurmd slurm-client munge iproute2"; exit 1; }
 	$(BIN)/pytest -m slow tests/test_slurm.py
+
+test-vllm: $(VLLM)/.ready
+	$(VLLM)/bin/python -m pytest -m slow tests/vllm --durations 10
 
 bench: $(DEV_READY) $(OLDER_TRL)
 	$(BIN)/python -m benchmarks.against_trl $(BENCH)
@@ -84,6 +89,17 @@ $(OLDER_TRL): | $(READY)
 
 $(OLDER_TRANSFORMERS): | $(READY)
 	$(INSTALL) --no-deps --target $@ transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.0
+
+# vLLM's wheel asks for CUDA's libraries, which its engine does without under the tests' plugin.
+$(VLLM)/.ready: requirements.txt tests/vllm/requirements.py | $(BIN)/python
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet $$(grep '^torch==' requirements.txt)
+	$(VLLM)/bin/pip install --quiet --no-deps vllm==0.36.0 --editable . --editable tests/vllm/plugin
+	{ $(VLLM)/bin/python tests/vllm/requirements.py; grep -hv '^torch\|^numpy\|^colossalai' requirements.txt; \
+		grep '^pytest' requirements-dev.txt; } >$(VLLM)/requirements.txt
+	$(VLLM)/bin/pip install --quiet --requirement $(VLLM)/requirements.txt
+	$(VLLM)/bin/pip uninstall --quiet --yes triton
+	touch $@
 
 # jericho compiles C, in half the time without optimization.
 $(TEXTWORLD): requirements-textworld.txt | $(BIN)/python

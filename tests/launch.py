@@ -137,7 +137,7 @@ def _result_file(folder, case, rank):
 
 
 def run_cases(module, folder, *arguments):
-    World.join(timeout=120)
+    World.join(timeout=120, sampler_ranks=int(os.environ.get("SAMPLER_RANKS", 0)))
     for case, function in importlib.import_module(module).cases(Path(folder), *arguments):
         try:
             outcome = None, function()

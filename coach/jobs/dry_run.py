@@ -24,7 +24,7 @@ from coach.rewards.models import is_classifier
 from coach.sampling import check_sampler_settings
 from coach.strategies import Strategy, make_strategy
 from coach.strategies.base import lora_warnings, offload_warnings
-from coach.strategies.world import World, launched_ranks
+from coach.strategies.world import World, is_divided, launched_ranks
 from coach.trainers import choosing
 from coach.trainers.estimate import ERROR, MemoryEstimate
 from coach.trainers.memory import GIB, SAMPLING, Lengths, Machine, Model, Sampling, Workload, measured_rows
@@ -111,7 +111,7 @@ class RunEstimate(MemoryEstimate):
 def start_ranks(settings: Any) -> Strategy:
     """The strategy. A dry run builds it without offloading, whose warnings would be about this machine only."""
     samplers = getattr(settings, "sampler_ranks", 0)
-    if launched_ranks() > 1 or (samplers and not settings.dry_run):
+    if launched_ranks() > 1 or is_divided() or (samplers and not settings.dry_run):
         World.join(settings.timeout, samplers)
     return make_strategy(replace(settings, offload=False, offload_parts=[]) if settings.dry_run else settings)
 

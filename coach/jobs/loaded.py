@@ -28,7 +28,7 @@ from coach.models.loading import load_config, load_tokenizer
 from coach.runs import files
 from coach.runs.folder import INPUTS, RunFolder, new_run_folder
 from coach.strategies.link import LEARNER
-from coach.strategies.world import World, launched_ranks, new_link
+from coach.strategies.world import World, is_divided, launched_ranks, new_link
 
 _UNIMPORTANT = ("_name_or_path", "transformers_version", "dtype", "use_cache", "architectures", "_from_model_config")
 
@@ -171,7 +171,11 @@ class LoadedModels:
             write(folder := Path(self._temporary.name, f"{name}-{digest}"))
             return str(folder)
         timeout = keywords.get("timeout", StrategyConfig.timeout)
-        world = World.join(timeout, keywords.get("sampler_ranks", 0)) if launched_ranks() > 1 else World.alone()
+        world = (
+            World.join(timeout, keywords.get("sampler_ranks", 0))
+            if is_divided() or launched_ranks() > 1
+            else World.alone()
+        )
         if (link := new_link(timeout)) and link.sampler_rank is not None:
             [(keywords["output"], written)] = link.wait(LEARNER)
             return written

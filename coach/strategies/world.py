@@ -41,6 +41,11 @@ _heartbeat: Heartbeat | None = None  # like the process group, it belongs to the
 _split: Split | None = None
 
 
+def is_divided() -> bool:
+    """Whether some of the launched processes only sample."""
+    return _split is not None
+
+
 def new_link(timeout: float) -> Link | None:
     """A link to the other side, if the processes were divided by `sampler_ranks`."""
     return _split.new_link(timeout) if _split else None
@@ -83,7 +88,10 @@ class World:
             if device.type == "cpu":  # NCCL can hang here on a failed peer
                 atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         if sampler_ranks not in (None, _split.samplers if _split else 0):
-            raise CoachError("sampler_ranks divides the processes as they first meet, and cannot change in a script")
+            raise CoachError(
+                "sampler_ranks divides the processes as they first meet, so all runs of a script need the same: "
+                "start this one with torchrun, in a script of its own"
+            )
         if _heartbeat and _heartbeat.default_group is not dist.group.WORLD:  # a script has made a new one
             _heartbeat.close()
             _heartbeat = None

@@ -129,7 +129,7 @@ def test_any_sampler_gives_the_same_run_in_whatever_order_it_answers(name, setti
     recorder = toy.Recorder()
     run = train(name, tmp_path / "own", sampler=(sampler := Plain()), callbacks=recorder, **SAMPLED | settings)
     for found, row in zip(toy.logged(run.output), expected, strict=True):
-        assert found == pytest.approx(row, abs=1e-4)
+        assert found == pytest.approx(row | {"sampler_gap": 0, "capped_share": 0, "staleness": 0}, abs=1e-4)
     assert sampler.versions == [0, 1, 2, 3]
     for step, experience in enumerate(recorder.experiences):
         for rollout in experience.rollouts:

@@ -19,16 +19,25 @@ CHANCE = 1 / len(WORDS)
 RATE_AND_STEPS = {"ppo": (1e-3, 140), "grpo": (3e-3, 100), "trpa": (3e-3, 100)}
 
 
-def accuracies(kind, seed, lr, steps):
-    """The share of right answers among 300 sampled ones, before and after."""
+def word_tokenizer():
     words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "after"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    strategy, found = NaiveStrategy(seed, "fp32"), []
-    actor = Actor(tiny_model("llama", seed, vocab_size=len(WORDS), initializer_range=0.02))
-    reference, critic = deepcopy(actor), Critic(deepcopy(actor.model))
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+
+
+def word_model(seed, **changes):
+    return tiny_model("llama", seed, vocab_size=len(WORDS), **{"initializer_range": 0.02} | changes)
+
+
+def accuracies(kind, seed, lr, steps, strategy=None, model=None, **more):
+    """The share of right answers among 300 sampled ones, before and after."""
+    strategy, found = strategy or NaiveStrategy(seed, "fp32"), []
+    model = model or word_model(seed)
+    critic, actor = Critic(deepcopy(model)), Actor(model, more.pop("lora_rank", 0))
+    reference = None if actor.holds_reference else deepcopy(actor)
     actor, optim = strategy.prepare((actor, make_optimizer(actor, OptimizerConfig(lr=lr))))
     (recorder := toy.Recorder()).on_evaluate = lambda metrics, samples: found.append(metrics["eval_accuracy"])
-    settings = {"tokenizer": PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>"), "progress": False}
+    settings = {"tokenizer": word_tokenizer(), "progress": False} | more
     settings |= {"max_steps": steps, "max_new_tokens": 1, "eval_samples": 50, "callbacks": [recorder]}
     settings["stop_token_ids"] = list(range(len(WORDS)))  # a response that is cut off has no answer
     if kind == "ppo":
@@ -47,4 +56,14 @@ def test_from_chance_to_above_90_percent(kind, seed):
     before, after = accuracies(kind, seed, *RATE_AND_STEPS[kind])
     print(f"{kind}, seed {seed}: {before:.3f} to {after:.3f}")
     assert before == pytest.approx(CHANCE, abs=0.06)
+    assert after > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("staleness", [1, 2])
+@pytest.mark.parametrize("kind", ["grpo", "ppo"])
+def test_also_from_stale_samples(kind, staleness, seed):
+    before, after = accuracies(kind, seed, *RATE_AND_STEPS[kind], max_staleness=staleness)
+    print(f"{kind}, max_staleness {staleness}, seed {seed}: {before:.3f} to {after:.3f}")
     assert after > 0.9

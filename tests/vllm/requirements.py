@@ -3,7 +3,10 @@
 import re
 from importlib.metadata import requires
 
-LEFT_OUT = re.compile(r"torch|nvidia|cuda|flash|triton|tilelang|quack|tokenspeed|humming|fastsafetensors|instanttensor|nvtx|pynvv|.*extra ==")
+LEFT_OUT = re.compile(
+    r"torch|nvidia|cuda|flash|triton|tilelang|quack|tokenspeed|humming|fastsafetensors|instanttensor|nvtx|pynvv"
+    r"|.*extra =="
+)
 
 if __name__ == "__main__":
     print(*(line for line in requires("vllm") if not LEFT_OUT.match(line.lower())), sep="\n")

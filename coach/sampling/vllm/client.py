@@ -6,6 +6,7 @@ The key goes to the server's own address alone, since `http.client` follows no r
 import http.client
 import json
 import os
+import re
 import socket
 import threading
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
 from coach.errors import CoachError
 
@@ -26,7 +27,6 @@ PAUSES = (1, 2, 4, 8, 15, 30)
 """The seconds before each retry."""
 
 _CONNECT_SECONDS = 10
-_SHAPE = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
 class Unavailable(CoachError):
@@ -110,8 +110,8 @@ class Client:
             with suppress(OSError):
                 connected.shutdown(socket.SHUT_RDWR)
 
-    def describe(self, config: PreTrainedConfig) -> ServerInfo:
-        """Refuses a server that was started with the wrong flags, or for a model that does not have `config`."""
+    def describe(self, expected: PreTrainedModel) -> ServerInfo:
+        """Refuses a server that was started with the wrong flags, or for a model of another shape than `expected`."""
         try:
             served = self.patiently("/v1/models")["data"][0]["id"]
         except (NotFound, LookupError, TypeError):
@@ -128,7 +128,7 @@ class Client:
                 f"{self} gives log-probabilities that ignore the temperature: start it with --logprobs-mode "
                 "processed_logprobs"
             )
-        self._check_shape(model["hf_config"], config, served)
+        self._check_shape(expected, served)
         adapts = engine["lora_config"] and info["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
         return ServerInfo(
             served,
@@ -139,15 +139,19 @@ class Client:
             label=label["weight_version"],
         )
 
-    def _check_shape(self, described: str, config: PreTrainedConfig, served: str) -> None:
-        """Weights of another shape would end the server. It describes its config as a class's name and then JSON."""
-        theirs, ours = json.loads(described[described.index("{") :]), json.loads(config.to_json_string())
-        theirs, ours = (side | (side.get("text_config") or {}) for side in (theirs, ours))
-        for name in (config.attribute_map.get(name, name) for name in _SHAPE):
-            if name in theirs and name in ours and theirs[name] != ours[name]:
+    def _check_shape(self, model: PreTrainedModel, served: str) -> None:
+        """Weights of another shape would end the server. It shows no config, but prints its modules as torch does."""
+        [modules, *_] = self.patiently("/collective_rpc", {"method": "get_model_inspection"})["results"]
+        text, embedding = model.config.get_text_config(), model.get_input_embeddings()
+        for name, pattern, wanted in (
+            ("vocabulary", r"org_vocab_size=(\d+)", text.vocab_size),
+            ("width", r"embedding_dim=(\d+)", embedding.embedding_dim),
+            ("last layer", r"(\d+)\): ", text.num_hidden_layers - 1),
+        ):
+            if (found := list(map(int, re.findall(pattern, modules)))) and wanted not in found:
                 raise CoachError(
-                    f"{self} serves another model, {served}, whose {name} is {theirs[name]} and not {ours[name]}: "
-                    "start it from the run's pretrain"
+                    f"{self} serves another model, {served}, whose {name} is {max(found)} and not {wanted}: start it "
+                    "from the run's pretrain"
                 )
 
 

@@ -155,8 +155,8 @@ class VLLMServers(VLLMSampler):
         self._adapter = self._label if adapts else ""
 
     def _connect(self) -> None:
-        config = unwrap(self._actor).model.config
-        infos = self._world.once(lambda: self._on_all(lambda client: client.describe(config)))
+        model = unwrap(self._actor).model
+        infos = self._world.once(lambda: self._on_all(lambda client: client.describe(model)))
         self._infos = dict(zip(self._clients, infos, strict=True))
         self._engine_is_half = any(info.is_half for info in infos)
         self._has_base = not any(info.label.startswith(LABEL) for info in infos)  # or an earlier run has replaced it
