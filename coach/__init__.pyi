@@ -22,7 +22,7 @@ _Code: TypeAlias = str | Callable[..., Any]
 class _Common(TypedDict, total=False):
     tokenizer: PreTrainedTokenizerBase | _Path | None
     callbacks: Callback | Sequence[Callback]
-    sampler: Sampler | None
+    sampler: Sampler | Literal["coach", "vllm"] | None
     dry_run: bool
     dry_run_ranks: int | None
     dry_run_gpu_gib: float | None
@@ -107,6 +107,11 @@ class _Online(_Common, total=False):
     stop_token_ids: int | Sequence[int]
     stop_strings: str | Sequence[str]
     cache_tokens: int | None
+    sampler_url: str | Sequence[str]
+    sampler_dir: str | None
+    sampler_timeout: float
+    sampler_tensor_parallel: int
+    sampler_args: dict[str, Any]
     max_turns: int | None
     invalid_penalty: float
     limit_penalty: float
@@ -117,6 +122,8 @@ class _Online(_Common, total=False):
     mini_batch_size: int
     ppo_epochs: int
     unfinished_penalty: float
+    max_staleness: int
+    importance_sampling_cap: float
     eval_samples: int
     eval_greedy: bool
     env: _Code | None
@@ -124,6 +131,7 @@ class _Online(_Common, total=False):
     reward: _Code | _Path | Sequence[_Code | _Path] | None
     reward_weights: float | Sequence[float]
     reward_label: str | None
+    sampler_ranks: int
     reference: _Path | Module | None
 
 class _SFT(_Common, total=False):
@@ -201,6 +209,11 @@ class _Distill(_Common, total=False):
     stop_token_ids: int | Sequence[int]
     stop_strings: str | Sequence[str]
     cache_tokens: int | None
+    sampler_url: str | Sequence[str]
+    sampler_dir: str | None
+    sampler_timeout: float
+    sampler_tensor_parallel: int
+    sampler_args: dict[str, Any]
     on_policy: bool | None
     divergence: Literal["forward_kl", "reverse_kl", "jsd"] | None
     beta: float

@@ -183,7 +183,9 @@ class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
     def for_evaluation(self) -> "OnlineConfig":
         """The settings that an evaluation samples with."""
         do_sample = self.do_sample and not self.eval_greedy
-        return self.part(OnlineConfig, batch_size=1, num_samples=self.eval_samples, do_sample=do_sample)
+        return self.part(
+            OnlineConfig, batch_size=1, num_samples=self.eval_samples, do_sample=do_sample, sampler_dir=None
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

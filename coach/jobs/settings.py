@@ -61,8 +61,6 @@ class OnlineCommand(TrainCommand, RewardConfig, EnvironmentConfig, OnlineConfig)
         self.check_at_least(0, "sampler_ranks")
         if self.sampler_url:
             self.refuse("with sampler_url, whose servers do the sampling", "sampler_ranks")
-        elif not self.sampler_ranks:
-            self.refuse("without sampler_url or sampler_ranks", "sampler_dir")
         if not self.data and not self.env:
             raise CoachError("give prompts with --data, or an environment with --env")
         if not self.env:

@@ -214,9 +214,11 @@ def _is_users(code: FunctionType | type) -> bool:
     if isinstance(code, FunctionType):
         file = code.__globals__.get("__file__")
         return is_users_file(file) if file else not code.__code__.co_filename.startswith("<frozen")
+    if code.__module__ == "__main__":  # that module's file may be a profiler's, which runs the script
+        return True
     if file := getattr(sys.modules.get(code.__module__), "__file__", None):
         return is_users_file(file)
-    return code.__module__ == "__main__" or any(isinstance(member, FunctionType) for member in vars(code).values())
+    return any(isinstance(member, FunctionType) for member in vars(code).values())
 
 
 def _is_coachs(code: object) -> bool:

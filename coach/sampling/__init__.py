@@ -39,4 +39,4 @@ def make_sampler(
         return VLLMServers(actor, config, world)
     sampler = InProcessVLLM(actor, tokenizer, config, world, sleeps=not has_device)
     size = config.sampler_tensor_parallel
-    return PooledSampler(sampler, world.subgroup(size)) if size > 1 else sampler
+    return PooledSampler(sampler, world, size) if size > 1 else sampler

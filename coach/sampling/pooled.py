@@ -2,26 +2,27 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 from coach.config.rollouts import SamplingConfig
 from coach.sampling.sampler import Request, Response, Sampler
 from coach.strategies import signals
 from coach.strategies.prepared import PreparedModel
-from coach.strategies.world import Subgroup
+from coach.strategies.world import World
 
 
 class PooledSampler(Sampler):
-    """Before each `collect` the ranks of `group` exchange their requests, and each gives `sampler` all of them."""
+    """Before each `collect` `size` neighbouring ranks exchange their requests, and each gives `sampler` all of them."""
 
-    def __init__(self, sampler: Sampler, group: Subgroup) -> None:
-        self.sampler, self._group = sampler, group
+    def __init__(self, sampler: Sampler, world: World, size: int) -> None:
+        self.sampler, self._world, self._group = sampler, world, world.subgroup(size)
         self.truncates_log_probs, self.exact = sampler.truncates_log_probs, sampler.exact
 
     def update_weights(self, actor: PreparedModel, version: int) -> None:
         self.sampler.update_weights(actor, version)
 
     def sampling(self, config: SamplingConfig, multi_turn: bool = False) -> AbstractContextManager[object]:
-        self._outbox, self._open, self.running = list[Request | int](), 0, 0
+        self._outbox, self._open, self.running, self._failed = list[Request | int](), 0, 0, False
         return self.sampler.sampling(config, multi_turn)
 
     def submit(self, request: Request) -> None:
@@ -48,11 +49,31 @@ class PooledSampler(Sampler):
     @signals.postponed()
     def _step(self, done: bool) -> list[Response] | None:
         """The responses of all ranks, or None once all are `done`."""
+        if self._failed:
+            return None
         outbox, self._outbox = self._outbox, []
-        outboxes, finished = zip(*self._group.all_gather((outbox, done)), strict=True)
+        outboxes, finished = self._exchange((outbox, done))
         if all(finished):
             return None
-        for item in (item for outbox in outboxes for item in outbox):
+        try:
+            return self._work([item for outbox in outboxes for item in outbox])
+        except Exception as error:
+            self._exchange(error)
+            raise
+
+    def _exchange(self, message: tuple[list[Request | int], bool] | Exception) -> list[tuple[Any, ...]]:
+        """The others hear of an error at their next step, and then none makes another."""
+        self._failed = isinstance(message, Exception)
+        messages = self._group.all_gather(self._world.picklable(message) if isinstance(message, Exception) else message)
+        if self._failed:
+            return []
+        if error := next((other for other in messages if isinstance(other, BaseException)), None):
+            self._failed = True
+            raise error
+        return list(zip(*messages, strict=True))
+
+    def _work(self, items: list[Request | int]) -> list[Response]:
+        for item in items:
             if isinstance(item, Request):
                 self.sampler.submit(item)
                 self._open += 1

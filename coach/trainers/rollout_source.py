@@ -69,6 +69,8 @@ class RolloutSource(Source):
         config = self._config.with_defaults({"sampler_tensor_parallel": 1}) if link else self._config
         sampler = sampler or make_sampler(config, trainer.model, trainer.tokenizer, trainer.world)
         self.maker = ExperienceMaker(trainer, sampler, reward, reward_weights, env, link)
+        if not self.maker.is_off_policy:
+            config.refuse("with coach's sampler and no max_staleness", "importance_sampling_cap")
         self._logs_waits = self.maker.is_off_policy or link is not None
         self.limit = self.maker.limit
         reward_models = [reward.model for reward in self.maker.rewards if reward.model is not None]

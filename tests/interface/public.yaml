@@ -124,6 +124,8 @@ python:
     - Sampler.submit(request)
     - Sampler.collect()
     - Sampler.release(id, /)
+    - Sampler.close()
+    - Sampler.{exact,remote}
     - Request
     - Response(id, ids, log_probs, finished, version)
   coach.strategies:
@@ -184,7 +186,7 @@ attributes:
   strategy: [rank, device]
   experience: [sequences, attention_mask, action_mask, action_log_probs, values, advantages, reward,
     rollouts, groups, tokens]
-  rollout: [sample, log_probs, reference_log_probs, advantages, values, returns]
+  rollout: [sample, log_probs, reference_log_probs, advantages, values, returns, importance_weights]
   sample: [score, text, finished, draw]
   episode: [ending, reward, messages, rows]
   rows: [report, fingerprint]
@@ -216,7 +218,8 @@ flags:
   ppo grpo trpa agent eval generate: {data: []}
   ppo grpo trpa distill agent eval generate:
     {max_new_tokens: null, do_sample: true, temperature: 1, top_k: null, top_p: 1, repetition_penalty: 1,
-     stop_token_ids: [], stop_strings: [], cache_tokens: null}
+     stop_token_ids: [], stop_strings: [], cache_tokens: null, sampler: coach, sampler_url: [], sampler_dir: null,
+     sampler_timeout: 1800, sampler_tensor_parallel: 1, sampler_args: {}}
   ppo grpo trpa agent eval:
     {env: null, env_args: {}, max_turns: null, invalid_penalty: 0, limit_penalty: 0, error_penalty: null,
      parallel_episodes: 256, env_threads: 16, env_timeout: 600, stall_timeout: null}
@@ -224,7 +227,9 @@ flags:
     {reward: [], reward_weights: [], reward_label: null, normalize_reward: false, reward_timeout: null,
      reward_retries: 2, on_reward_error: stop}
   dpo kto ppo grpo trpa eval: {reference: null}
-  ppo grpo trpa: {ppo_epochs: 1, unfinished_penalty: 0, eval_samples: 1, eval_greedy: false}
+  ppo grpo trpa:
+    {ppo_epochs: 1, unfinished_penalty: 0, eval_samples: 1, eval_greedy: false, max_staleness: 0, sampler_ranks: 0,
+     importance_sampling_cap: 3}
   grpo trpa:
     {batch_size: 8, mini_batch_size: 256, leave_out_truncated: false, replace_equal_groups: false, replace_rounds: 10}
   sft eval data: {action_weight: 1}

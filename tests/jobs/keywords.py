@@ -37,7 +37,7 @@ _Code: TypeAlias = str | Callable[..., Any]
 _OBJECTS = {
     "tokenizer": "PreTrainedTokenizerBase | _Path | None",
     "callbacks": "Callback | Sequence[Callback]",
-    "sampler": "Sampler | None",
+    "sampler": 'Sampler | Literal["coach", "vllm"] | None',
 }
 _SPECIAL = {"reward": "_Code | _Path | Sequence[_Code | _Path] | None", "env": "_Code | None"}
 _SPECIAL |= dict.fromkeys(("advantage", "policy_loss"), "_Code")
@@ -56,6 +56,7 @@ def _keywords(algorithm):
     special = _SPECIAL | dict.fromkeys(("data", "eval_data", *algorithm.extra_data), "Data | None")
     special |= {"pretrain": "_Path | Module"} | dict.fromkeys(list(algorithm.models)[1:], "_Path | Module | None")
     settings = fields(command_settings(algorithm))
+    special |= _OBJECTS
     return _OBJECTS | {field.name: special.get(field.name) or _text(field.type) for field in settings}
 
 

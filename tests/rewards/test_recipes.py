@@ -4,6 +4,7 @@ import sys
 
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 from coach.cli.main import main
 from tests.launch import ROOT
@@ -39,6 +40,13 @@ def test_the_published_settings_train_on_the_published_files_as_they_are(method,
     assert (step["reward"], step["eval_reward"], step["eval_accuracy"]) == (-3, -3, 0)
     prompts = {turns[0]["content"] for turns in pq.read_table(test)["prompt"].to_pylist()}
     assert lines(tmp_path / "run/samples.jsonl")[0]["prompt"] in prompts, "not templated again"
+
+
+def test_the_vllm_recipe_is_the_published_one_with_that_sampler():
+    plain, vllm = (
+        yaml.safe_load((ROOT / f"examples/recipes/kk_grpo_published{end}.yaml").read_text()) for end in ("", "_vllm")
+    )
+    assert vllm == plain | {"sampler": "vllm", "max_length": 400 + 4096, "output": "runs/kk_grpo_vllm"}
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from tests import toy
 from tests.environments.scripted import Count
 from tests.models.reference import distance
 from tests.rollouts.ahead_cases import RUNS, Held, observed, train
+from tests.runs import kill_and_resume
 from tests.tiny import tiny_folder, tiny_model
 
 CASES = "tests.rollouts.ahead_cases"
@@ -205,6 +206,7 @@ def test_async_rewards_wait_while_the_ranks_learn_and_plain_ones_stay_in_the_mai
         ({"sampler_ranks": 1}, "sampler_ranks"),
         ({"sampler_ranks": 1, "sampler_url": "http://127.0.0.1:1"}, "sampler_ranks has no effect with sampler_url"),
         ({"sampler_dir": "somewhere"}, "sampler_dir has no effect"),
+        ({"max_staleness": 0, "importance_sampling_cap": 2}, "importance_sampling_cap has no effect"),
         ({"max_staleness": -1}, "max_staleness must be between 0 and 64"),
         ({"importance_sampling_cap": 0.5}, "importance_sampling_cap must be at least 1"),
         ({"sampler_ranks": 8, "dry_run": True, "dry_run_ranks": 8}, "leaves none of the 8 ranks to learn"),
@@ -220,3 +222,10 @@ def test_a_dry_run_plans_for_both_sides(folder, capsys):
     printed = capsys.readouterr().out
     assert "on 6 x GPU" in printed and "each sampler rank holds" in printed and "earlier weights" in printed
     assert "key-value cache" not in printed
+
+
+@pytest.mark.slow
+def test_a_run_with_sampler_ranks_that_is_killed_20_times_ends_as_the_unbroken_one(tmp_path):
+    found = kill_and_resume.check(tmp_path, 20, "naive", ahead=True)
+    print(dict(found))
+    assert found["kills"] == 20 and found["with weights in place of a batch"]

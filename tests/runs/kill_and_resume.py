@@ -3,7 +3,8 @@ unbroken run's:
 
     python -m tests.runs.kill_and_resume --kills 50 --strategy colossalai_gemini
 
-The unbroken run and the last start go through torchrun. The ranks that are killed are forked from a warm process.
+With --ahead, one rank learns and two sample, two steps ahead. The unbroken run and the last start go through
+torchrun. The ranks that are killed are forked from a warm process.
 """
 
 import argparse
@@ -39,36 +40,39 @@ def even(completion_ids):
 """
 
 
-def check(folder, kills, strategy, seed=0):
+def check(folder, kills, strategy, seed=0, ahead=False):
     """Gives how many kills there were, and where they fell."""
     write_inputs(folder)
     (folder / "even.py").write_text(REWARD)
     (folder / "held_out.txt").write_text("the story\ngood\n")
-    steps = STEPS_PER_KILL * kills + 2
+    steps, learners, size = (STEPS_PER_KILL + ahead) * kills + 2, *((1, 3) if ahead else (2, 2))
     settings = {"strategy": strategy, "reward": "{}/even.py:even", "max_steps": steps, "batch_size": 4, "lr": 1e-3}
     settings |= {"save_steps": 1, "eval_steps": 2, "eval_data": "{}/held_out.txt", "kl_target": 1, "kl_horizon": 16}
+    settings |= {"max_staleness": 2, "sampler_ranks": 2} if ahead else {}
 
     def arguments(name):
         return ["ppo", *flags(folder, **settings, output=folder / name)]
 
     def command(name):
-        return launch.torchrun(2, "-m", "coach", *arguments(name))
+        return launch.torchrun(size, "-m", "coach", *arguments(name))
 
     status, output = launch.run(command("whole"), timeout=launch.TIMEOUT + steps)
     assert status == 0, output
     rng, run, log, found = random.Random(seed), folder / "killed", folder / "killed.log", Counter()
     waiting = launch.environment(LOG=str(run / files.METRICS), WAIT_AFTER=str(steps - 1))
     for number in range(kills):
-        moment, stalled, stall_at = MOMENTS[number % len(MOMENTS)], folder / f"stalled-{number}", [None, None]
+        moment, stalled, stall_at = MOMENTS[number % len(MOMENTS)], folder / f"stalled-{number}", [None] * size
         if moment == "in a stalled write":
-            slow = int(rng.random() < 0.25)
+            slow = int(rng.random() < 0.25) % learners
             stall_at[slow] = rng.randrange(2 * CALLS_IN_A_WRITE[slow])
         with _ranks_to_kill(arguments("killed"), waiting, log, stall_at, stalled) as ranks:
             _wait_for(moment, ranks, run, rng, stalled)
-        assert [rank.exitcode for rank in ranks] == [-signal.SIGKILL] * 2, log.read_text()[-4000:]
+        assert [rank.exitcode for rank in ranks] == [-signal.SIGKILL] * size, log.read_text()[-4000:]
         found["kills"] += 1
         found["in a save"] += any(run.glob("checkpoints/.*.partial"))
         found["in a background write"] += _is_ahead_of_a_write(run)
+        if ahead and (latest := next(iter(checkpoint.find(run / "checkpoints").values()), None)):
+            found["with weights in place of a batch"] += any(latest.glob("sampler-*"))
     assert "damaged" not in log.read_text()
     status, output = launch.run(command("killed"), timeout=launch.TIMEOUT + steps)
     assert status == 0, output
@@ -77,7 +81,7 @@ def check(folder, kills, strategy, seed=0):
         assert toy.logged(run, name) == toy.logged(folder / "whole", name), name
     for file in (
         "model/model.safetensors",
-        *(f"checkpoints/step-{steps}/critic-{rank}.safetensors" for rank in (0, 1)),
+        *(f"checkpoints/step-{steps}/critic-{rank}.safetensors" for rank in range(learners)),
     ):
         assert toy.same_bits(load_file(run / file), load_file(folder / "whole" / file)), file
     return found
@@ -91,12 +95,16 @@ def _rank(*arguments):
 
 @contextmanager
 def _ranks_to_kill(arguments, variables, log, stall_at, stalled):
-    """Two ranks, which get SIGKILL at the end of the block. This process holds their store, as torchrun would."""
+    """Ranks that get SIGKILL at the end of the block. This process holds their store, as torchrun would."""
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(["tests.runs.killable"])
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     variables = variables | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
-    variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    variables |= {
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": (size := str(len(stall_at))),
+        "LOCAL_WORLD_SIZE": size,
+    }
     ranks = []
     try:
         for number, at in enumerate(stall_at):
@@ -149,5 +157,6 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--strategy", default="colossalai_gemini")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ahead", action="store_true")
     with tempfile.TemporaryDirectory() as scratch:
         print("equal to the unbroken run:", dict(check(Path(scratch), **vars(parser.parse_args()))))

@@ -178,6 +178,11 @@ def test_a_name_its_function_and_a_wrapper_agree_and_an_edit_after_loading_is_no
     assert code_fingerprint(function) == code_fingerprint([partial(function)]) == first != code_fingerprint(spec)
 
 
+def test_a_class_counts_when_an_installed_tool_runs_the_script(written, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", pytest.__file__, raising=False)
+    assert code_fingerprint(FORMS["notebook"](written())) != code_fingerprint(FORMS["notebook"](written("2.0", "3.0")))
+
+
 def test_other_processes_agree(written):
     script = f"from {__name__} import *; print([code_fingerprint(f(Path(sys.argv[1]))) for f in FORMS.values()])"
     file = written()

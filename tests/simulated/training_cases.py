@@ -35,6 +35,7 @@ MORE = {
     "": {},
     "nf4": {"quantize": "nf4"},
     "checkpointing": {"gradient_checkpointing": True},
+    "ahead": {"max_staleness": 1},
     "penalty": {"top_p": 0.9, "repetition_penalty": 1.2},
 }
 GEMINI, ZERO2 = toy.COLOSSAL
@@ -42,7 +43,7 @@ COVERING = {
     1: [
         Case("sft", "naive", lora=True, precision="bf16", more="nf4"),
         Case("rm", "naive", offload=True, precision="fp16", family="gpt2"),
-        Case("ppo", ZERO2, offload=True),
+        Case("ppo", ZERO2, offload=True, more="ahead"),
         Case("trpa", "ddp", lora=True, family="bloom", more="penalty"),
         Case("distill", GEMINI, lora=True, precision="bf16"),
     ],

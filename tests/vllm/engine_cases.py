@@ -2,12 +2,19 @@
 
 import json
 import os
+import random
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
+import numpy as np
+import torch
+import torch.distributed as dist
+
 import coach
 from coach.cli.main import main
+from coach.models import Actor, load_tokenizer
+from coach.rollouts.responders import generate
 from coach.sampling.vllm import in_process, server, weights
 from tests import toy
 from tests.environments.scripted import Count
@@ -15,6 +22,7 @@ from tests.trainers import test_learning
 from tests.vllm import engine
 
 PROMPTS = ["the film " * 20, "a story was", "good"]
+EPISODES = {"env": Count, "data": None, "reward": None}
 
 
 def inside(**changes):
@@ -101,6 +109,23 @@ def agent(base, output, *flags):
     return results, show.call_args and json.loads(show.call_args.args[0][0])
 
 
+def process_state(base):
+    """Before and after an engine is built, used and closed."""
+
+    def state():
+        generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+        return generators, torch.get_float32_matmul_precision(), os.environ["LOCAL_WORLD_SIZE"], dist.is_initialized()
+
+    strategy = toy.strategy_named("ddp")
+    actor, tokenizer = strategy.prepare(Actor.from_pretrained(base)), load_tokenizer(base)
+    torch.set_float32_matmul_precision("high")
+    before = state()
+    generate(actor, ["the film"], tokenizer=tokenizer, strategy=strategy, max_new_tokens=2, **inside())
+    after = state()
+    torch.set_float32_matmul_precision("highest")
+    return before, after
+
+
 def cases(folder, base):
     def run(name, algorithm="grpo", **changes):
         return (name,), partial(train, base, folder / name, algorithm, **inside(**changes))
@@ -108,14 +133,17 @@ def cases(folder, base):
     if samplers := int(os.environ.get("SAMPLER_RANKS", 0)):
         split = {"sampler_ranks": samplers, "sampler_tensor_parallel": samplers}
         yield run("whole", **split)
-        yield run("lagged episodes", env=Count, data=None, reward=None, max_staleness=1, batch_size=1, **split)
+        yield run("lagged episodes", max_staleness=1, batch_size=1, **split | EPISODES)
         return
     yield run("whole", strategy="fsdp", eval_data=["bad"], stop_strings=["e"])
     yield run("lora", strategy="fsdp", lora_rank=4)
     yield run("merged", "ppo", strategy="ddp", lora_rank=4, lora_train_tokens=[5], temperature=0.7, top_p=0.8)
     yield run("split", strategy="fsdp", sampler_tensor_parallel=2)
-    yield run("split episodes", env=Count, data=None, reward=None, sampler_tensor_parallel=2)
+    yield run("split episodes", sampler_tensor_parallel=2, **EPISODES)
     yield run("bf16", strategy="fsdp", precision="bf16", top_p=0.8, max_staleness=1)
+    small = inside(sampler_tensor_parallel=2, cache_tokens=48, batch_size=1, num_samples=1, max_new_tokens=4)
+    yield ("split error",), lambda: toy.error_of(partial(train, base, folder / "error", "ppo", **small | EPISODES))
+    yield ("process",), partial(process_state, base)
     for fault in FAULTS:
         yield (fault,), partial(planted, fault, base, folder / fault, **inside(strategy="fsdp"))
     for kind in ("grpo", "ppo"):

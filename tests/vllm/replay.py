@@ -49,7 +49,7 @@ def record(folder, url):
     with mock.patch.object(Client, "call", recording):
         train(folder, [url], "recorded-whole", max_steps=2, max_staleness=1)
         train(folder, [url], "recorded-lora", lora_rank=2)
-    return replies | {"/weight_info": {"weight_version": "default"}}
+    return replies
 
 
 def _trimmed(route, reply):

@@ -11,13 +11,12 @@ from coach import CoachError
 from coach.callbacks import Callback
 from coach.runs import checkpoint
 from coach.sampling.vllm.base import GAP_LIMITS, VLLMSampler
-from tests.environments.scripted import Count
+from coach.sampling.vllm.server import VLLMServers
 from tests.trainers import test_learning
 from tests.vllm import engine, replay
-from tests.vllm.engine_cases import FAULTS, agent, learned, planted, train
+from tests.vllm.engine_cases import EPISODES, FAULTS, agent, learned, planted, train
 
 pytestmark = engine.needs_engine
-EPISODES = {"env": Count, "data": None, "reward": None}
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +61,14 @@ def test_a_run_in_bf16_with_top_p_and_a_lag_goes_on(inside):
     assert [row["staleness"] for row in log] == [0, 1, 1] and log[0]["sampler_gap"] < 0.05
 
 
+def test_an_error_in_a_split_engine_ends_both_ranks_though_one_has_nothing_left_to_draw(inside):
+    assert all("raise cache_tokens" in error for error in inside("split error"))
+
+
+def test_the_engine_leaves_the_processs_settings_and_generators_alone(inside):
+    assert all(before == after for before, after in inside("process"))
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_inside_the_ranks_a_planted_fault_is_caught(inside, fault):
     for error in inside(fault):
@@ -88,7 +95,7 @@ def test_on_sampler_ranks(on_ranks, folder, samplers):
 @pytest.mark.parametrize(
     "settings",
     [{"lora_rank": 4}, {"strategy": "fsdp", "top_k": 20}, {"lora_rank": 4, "temperature": 0.7, "top_p": 0.8}, EPISODES],
-    ids=["lora", "whole", "lora after whole weights", "episodes"],
+    ids=["lora", "whole", "lora, truncated", "episodes"],
 )
 def test_a_server_has_the_trainers_log_probabilities_after_each_update(folder, url, tmp_path, settings):
     assert_exact(*train(folder / "base", tmp_path, sampler_url=url, **settings))
@@ -152,6 +159,9 @@ def test_weights_go_through_nccls_protocol_and_a_server_that_dies_leaves_a_check
     nccl.install()
     flags = ("--weight-transfer-config", '{"backend": "nccl"}')
     with (server := engine.serving(folder / "base", tmp_path / "log", *flags)) as url:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):  # it leaves an update open
+            patch.setattr(VLLMServers, "_broadcast", lambda *_: 1 / 0)
+            train(folder / "base", tmp_path / "killed", sampler_url=url)
         assert_exact(*train(folder / "base", tmp_path / "run", sampler_url=url, sampler_dir="/nowhere"))
         with pytest.MonkeyPatch.context() as patch, pytest.raises(CoachError, match="does not answer"):
             patch.setattr("coach.sampling.vllm.client.PAUSES", (0.1,))

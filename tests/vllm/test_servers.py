@@ -54,9 +54,12 @@ def test_truncated_log_probabilities_are_the_trainers_and_the_weights_are_the_ba
     assert not list((folder / "run").glob(".*.partial"))
 
 
-def test_under_lora_only_the_adapter_is_sent(folder, server):
-    assert train(folder, [server.url], lora_rank=2).metrics[0]["sampler_gap"] < 1e-5
-    [files] = server.files
+def test_under_lora_the_base_is_sent_once_and_then_the_adapter_alone(folder, server):
+    with pytest.raises(CoachError, match="weights of step 1"):  # for which no replies are recorded
+        train(folder, [server.url], lora_rank=2, max_steps=2)
+    assert toy.logged(folder / "run")[0]["sampler_gap"] < 1e-5
+    base, _, files = server.files
+    assert toy.same_bits(load(base["model-00000.safetensors"]), load_file(folder / "base/model.safetensors"))
     assert json.loads(files["adapter_config.json"])["r"] == 2
     assert all(".lora_" in name for name in load(files["adapter_model.safetensors"]))
     assert all(body["model"] == body["cache_salt"] for body in drawn(server))

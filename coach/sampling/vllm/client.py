@@ -47,8 +47,6 @@ class ServerInfo:
     max_lora_rank: int
     """0 if it takes no adapters."""
     takes_nccl: bool
-    label: str
-    """That of its whole weights."""
 
 
 class Client:
@@ -117,7 +115,7 @@ class Client:
         except (NotFound, LookupError, TypeError):
             raise CoachError(f"{self.url} is no vLLM server: give the address that `vllm serve` listens on") from None
         try:
-            info, label = self.patiently("/server_info?config_format=json"), self.patiently("/weight_info")
+            info = self.patiently("/server_info?config_format=json")
         except NotFound:
             raise CoachError(
                 f"{self} takes no new weights: start vLLM 0.36 or later with VLLM_SERVER_DEV_MODE=1"
@@ -136,7 +134,6 @@ class Client:
             is_half="float32" not in model["dtype"],
             max_lora_rank=engine["lora_config"]["max_lora_rank"] if adapts else 0,
             takes_nccl=(engine["weight_transfer_config"] or {}).get("backend") == "nccl",
-            label=label["weight_version"],
         )
 
     def _check_shape(self, model: PreTrainedModel, served: str) -> None:

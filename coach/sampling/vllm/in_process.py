@@ -105,7 +105,6 @@ class InProcessVLLM(VLLMSampler):
         return responses
 
     def close(self) -> None:
-        """The engine's own `shutdown` would also destroy the process group that training uses."""
         if llm := self._llm:
             self._llm, self._adapter, self._label = None, None, ""
             self._base_of.clear()
@@ -180,6 +179,8 @@ class InProcessVLLM(VLLMSampler):
                 self._llm = vllm.LLM(str(self._folder), **self._arguments() | self.config.sampler_args)
             except (TypeError, ValueError, NotImplementedError) as error:
                 raise CoachError(f"vLLM cannot be built for this model, or with these sampler_args: {error}") from error
+        # Once the engine is collected, this would destroy the process group that training uses.
+        self._llm.llm_engine.engine_core._finalizer.detach()
         self._llm.init_weight_transfer_engine({"init_info": {}})
         self._engine_is_half = self._llm.model_config.dtype != torch.float32
         if self._sleeps:
@@ -192,7 +193,8 @@ class InProcessVLLM(VLLMSampler):
         shapes = actor.engine.shapes.values() if isinstance(actor, PreparedModel) else module.parameters()
         share = dtype.itemsize * sum(shape.numel() for shape in shapes) // config.sampler_tensor_parallel
         tokens = min(self._world.all_gather(config.cache_tokens or default_cache_tokens(actor, taken=share)))
-        limits = [actor.position_limit, config.max_length, tokens * config.sampler_tensor_parallel]
+        key_heads = getattr(module.model.config.get_text_config(), "num_key_value_heads", None) or 1
+        limits = [actor.position_limit, config.max_length, tokens * min(config.sampler_tensor_parallel, key_heads)]
         arguments = {
             "dtype": dtype,
             "load_format": "dummy",
@@ -218,16 +220,22 @@ class InProcessVLLM(VLLMSampler):
 
 @contextmanager
 def _process_kept_as_it_is(world: World) -> Iterator[None]:
-    """Building an engine seeds every generator and changes the environment. It also needs a process group."""
+    """Building an engine seeds every generator, freezes the heap, and changes the environment and torch's settings.
+
+    It also needs a process group.
+    """
+    precision, threads = torch.get_float32_matmul_precision(), torch.get_num_threads()
     for name, value in _DEFAULT_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    rank = World.default_group_rank()
-    generators = random.getstate(), np.random.get_state()
-    launch = {"RANK": str(rank), "LOCAL_RANK": str(world.device.index or 0)}
-    try:
-        with mock.patch.dict(os.environ, launch), torch.random.fork_rng([world.device] * (world.device.type == "cuda")):
-            yield
-    finally:
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_FLOAT32_MATMUL_PRECISION": precision}
+    launch = {"RANK": str(World.default_group_rank()), "LOCAL_RANK": str(world.device.index or 0)}
+    with ExitStack() as restore:
+        restore.callback(gc.unfreeze)
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(torch.set_float32_matmul_precision, precision)
+        restore.callback(torch.set_num_threads, threads)
+        restore.enter_context(mock.patch.object(torch, "set_num_threads", torch.set_num_threads))  # it may replace that
+        restore.enter_context(mock.patch.dict(os.environ, launch))
+        restore.enter_context(torch.random.fork_rng([world.device] * (world.device.type == "cuda")))
+        yield

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -144,7 +144,7 @@ class VLLMServers(VLLMSampler):
             self._connect()
         rank = weights.adapter_rank(actor)
         adapts = bool(rank) and all(info.max_lora_rank >= rank for info in self._infos.values())
-        if not (adapts and self._has_base):
+        if not (adapts and self._has_base):  # no probe could tell a base from one that was tuned a little
             self._has_base = False
             self._send_whole(weights.checkpoint_parts(actor, merged=not adapts))
             self._has_base = adapts
@@ -159,7 +159,6 @@ class VLLMServers(VLLMSampler):
         infos = self._world.once(lambda: self._on_all(lambda client: client.describe(model)))
         self._infos = dict(zip(self._clients, infos, strict=True))
         self._engine_is_half = any(info.is_half for info in infos)
-        self._has_base = not any(info.label.startswith(LABEL) for info in infos)  # or an earlier run has replaced it
         if (rank := weights.adapter_rank(self._actor)) > min(info.max_lora_rank for info in infos):
             self._world.warn(
                 "vLLM gets whole merged weights at every step. For the adapter alone, start it with "
@@ -226,6 +225,9 @@ class VLLMServers(VLLMSampler):
             from vllm.distributed.weight_transfer.nccl_common import trainer_init
         except ImportError:
             raise CoachError("the server takes its weights over NCCL, which needs coach's extra `vllm`") from None
+        for client in self._clients:
+            with suppress(CoachError):  # it fails, unless an earlier run was killed within an update
+                client.call("/finish_weight_update", {})
         sizes = self._on_all(lambda client: client.patiently("/get_world_size")["world_size"])
         address, port = network.free_address_toward(str(self._clients[0].address.hostname))
         group = {"master_address": address, "master_port": port, "world_size": 1 + sum(sizes)}
@@ -236,9 +238,13 @@ class VLLMServers(VLLMSampler):
         def send() -> None:
             for weight in part.values():
                 self._nccl.broadcast(weight.to(self._world.device).contiguous(), src=0)
+            synchronize()
+
+        def synchronize() -> None:
             if self._world.device.type == "cuda":
                 torch.cuda.synchronize()
 
+        synchronize()  # the thread sends on a stream of its own, which does not wait for the gathering
         dtypes = [str(weight.dtype).removeprefix("torch.") for weight in part.values()]
         info = {"names": list(part), "dtype_names": dtypes, "shapes": [list(w.shape) for w in part.values()]}
         self._meeting("/update_weights", [{"update_info": info}] * len(self._clients), send)
