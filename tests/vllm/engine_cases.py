@@ -47,7 +47,8 @@ class Gaps(toy.Recorder):
 
 def learned(kind, lora_rank=0, strategy="naive", **sampler):
     """Under LoRA the output layer stays frozen, so it starts with larger weights."""
-    model = test_learning.word_model(0, **engine.SHAPE, **{"initializer_range": 0.3} if lora_rank else {})
+    model = test_learning.word_model(0, **engine.SHAPE)
+    model.lm_head.weight.data *= 12 if lora_rank else 1
     settings = {"strategy": toy.strategy_named(strategy, seed=0), "model": model, "lora_rank": lora_rank}
     return test_learning.accuracies(kind, 0, *test_learning.RATE_AND_STEPS[kind], **settings | sampler)
 
@@ -137,7 +138,7 @@ def cases(folder, base):
         return
     yield run("whole", strategy="fsdp", eval_data=["bad"], stop_strings=["e"])
     yield run("lora", strategy="fsdp", lora_rank=4)
-    yield run("merged", "ppo", strategy="ddp", lora_rank=4, lora_train_tokens=[5], temperature=0.7, top_p=0.8)
+    yield run("merged", "ppo", strategy="ddp", lora_rank=4, lora_train_tokens=[5], temperature=0.7, top_k=20)
     yield run("split", strategy="fsdp", sampler_tensor_parallel=2)
     yield run("split episodes", sampler_tensor_parallel=2, **EPISODES)
     yield run("bf16", strategy="fsdp", precision="bf16", top_p=0.8, max_staleness=1)

@@ -1,7 +1,6 @@
 """Against the real vLLM on a CPU: inside two ranks, on sampler ranks, and as servers. `make test-vllm` runs it."""
 
 import json
-import os
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -73,7 +72,7 @@ def test_the_engine_leaves_the_processs_settings_and_generators_alone(inside):
 def test_inside_the_ranks_a_planted_fault_is_caught(inside, fault):
     for error in inside(fault):
         print(error)
-        assert "does not compute the weights of step 1" in error or "logits are not finite" in error
+        assert "does not compute the weights of step 1" in error or "did not load 6 parameters" in error  # vLLM's own
 
 
 @pytest.mark.parametrize("rank", [0, 8])
@@ -130,7 +129,8 @@ def test_a_server_of_another_model_is_refused_and_lives_on(folder, url, tmp_path
 
 @pytest.mark.parametrize("where", ["inside", "server"])
 def test_an_agent_pipeline_and_an_evaluation_play_as_with_coachs_sampler(folder, url, tmp_path, where, monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ | engine.VARIABLES)
+    for name, value in engine.VARIABLES.items():
+        monkeypatch.setenv(name, value)
     inside = ["--sampler=vllm", f"--sampler_args={json.dumps(engine.ARGUMENTS)}", "--cache_tokens=4096"]
     results, scored = agent(
         folder / "base", tmp_path / "vllm", *inside if where == "inside" else [f"--sampler_url={url}"]
