@@ -93,7 +93,7 @@ class SamplingConfig(DataConfig):
             object.__setattr__(self, "sampler", "vllm")
         else:
             self.refuse("without sampler_url", "sampler_timeout")
-        if not (self.sampler_url or getattr(self, "sampler_ranks", 0)):
+        if not self.sampler_url and not vars(self).get("sampler_ranks"):
             self.refuse("without sampler_url or sampler_ranks", "sampler_dir")
         if self.sampler_url or self.sampler != "vllm":
             self.refuse("unless vLLM runs inside the ranks", "sampler_tensor_parallel", "sampler_args")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from coach.config.base import Config
 from coach.errors import CoachError, is_out_of_memory
@@ -15,6 +15,8 @@ _SAVINGS = {
     "gradient_checkpointing": "compute activations again, with the same results",
     "max_length": "a row is never split, so the longest one bounds a forward pass",
     "strategy": "fsdp splits weights, gradients and optimizer over the ranks",
+    "context_parallel": "split a row's activations over ranks",
+    "tensor_parallel": "split each layer over ranks, also for sampling",
     "precision": "bf16 halves activations and frozen models",
     "offload": "on GPUs, keep the optimizer and idle weights on the host",
     "lora_rank": "train small adapters, with no second model as the reference",
@@ -51,12 +53,56 @@ SPLITTING = ("fsdp", "colossalai_gemini")
 """The strategies that split weights over the ranks."""
 
 
+class Mesh(NamedTuple):
+    """The sizes of the axes that split a row or a model. The ranks that are left over form the data axis."""
+
+    context: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def size(self) -> int:
+        """The ranks that work on one micro-batch."""
+        return self.context * self.tensor * self.pipeline
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether a rank has only a part of a layer, or only some layers. That takes FSDP."""
+        return self.tensor * self.pipeline > 1
+
+    def data(self, ranks: int) -> int:
+        """The size of the data axis on so many ranks."""
+        if ranks % self.size:
+            raise CoachError(
+                f"{self.flags()} needs a multiple of {self.size} ranks that learn, and there are {ranks}: start "
+                f"{ranks + -ranks % self.size} with torchrun, or lower those sizes"
+            )
+        return ranks // self.size
+
+    def settings(self) -> dict[str, Any]:
+        """As keywords."""
+        return {f"{axis}_parallel": size for axis, size in self._asdict().items()}
+
+    def flags(self) -> str:
+        """Those of the axes of more than one rank."""
+        return " ".join(f"--{name} {size}" for name, size in self.settings().items() if size > 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class StrategyConfig(Config):
     """Strategy and precision."""
 
     strategy: StrategyName = "auto"
     """Where the weights live. auto is naive for one process, and for several ddp if that fits, and otherwise fsdp."""
+
+    context_parallel: int = 1
+    """Split each micro-batch's tokens over so many ranks, for rows whose activations do not fit on one."""
+
+    tensor_parallel: int = 1
+    """Split each layer's weights over so many ranks, also while they sample. It takes fsdp, and fast links."""
+
+    pipeline_parallel: int = 1
+    """Split the layers into so many stages. It takes fsdp, and suits slow links between hosts."""
 
     precision: Precision = "auto"
     """The type that models compute in; master weights are fp32. auto is bf16 where the hardware has it and
@@ -91,17 +137,27 @@ class StrategyConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_at_least(0, "seed")
-        self.check_at_least(1, "initial_scale")
+        self.check_at_least(1, "initial_scale", *Mesh().settings())
+        if self.mesh.splits_model and self.strategy not in ("auto", "fsdp"):
+            raise CoachError(
+                f"{self.strategy} has no tensor_parallel or pipeline_parallel: use --strategy fsdp, or "
+                "context_parallel, which every strategy has"
+            )
         self.check_positive("timeout")
         if self.strategy == "colossalai_gemini" and self.precision == "fp32":
             raise CoachError("Gemini has no fp32 mode: use bf16 or fp16, or another strategy")
         offloaded_parts(self.strategy_name(1), self.offload_parts)  # refuses parts that the strategy cannot offload
 
+    @property
+    def mesh(self) -> Mesh:
+        """The three sizes."""
+        return Mesh(self.context_parallel, self.tensor_parallel, self.pipeline_parallel)
+
     def strategy_name(self, ranks: int) -> str:
         """What `strategy` means on so many ranks, before it is known what fits."""
         if self.strategy != "auto":
             return self.strategy
-        return "ddp" if ranks > 1 else "naive"
+        return "fsdp" if self.mesh.splits_model else "ddp" if ranks > 1 else "naive"
 
 
 def offloaded_parts(strategy: str, offload: Offload) -> frozenset[Offloadable]:

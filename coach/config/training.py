@@ -252,6 +252,7 @@ FREE_ON_RESUME = frozenset(
         *("strategy", "precision", "initial_scale", "timeout", "deterministic", "tf32", "compile"),
         *("micro_batch_tokens", "cache_tokens", "cache_reference", "gradient_checkpointing"),
         *("critic_gradient_checkpointing", "offload", "offload_parts"),
+        *("context_parallel", "tensor_parallel", "pipeline_parallel"),
         *("parallel_episodes", "env_threads", "sampler_ranks", "sampler_tensor_parallel", "sampler_args"),
         *("sampler_url", "sampler_dir", "sampler_timeout"),
         # They say where things are. What is there is compared instead.

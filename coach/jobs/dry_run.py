@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from coach.algorithms import Algorithm
 from coach.config.model import TuningConfig
 from coach.config.rollouts import SamplingConfig
-from coach.config.strategy import offloaded_parts
+from coach.config.strategy import Mesh, offloaded_parts
 from coach.data import Group, Prompt, Rows
 from coach.errors import CoachError
 from coach.jobs.disk import DiskEstimate
@@ -24,11 +24,13 @@ from coach.rewards.models import is_classifier
 from coach.sampling import check_sampler_settings
 from coach.strategies import Strategy, make_strategy
 from coach.strategies.base import lora_warnings, offload_warnings
-from coach.strategies.world import World, is_divided, launched_ranks
+from coach.strategies.world import World, is_divided, launched_ranks, samples_only
 from coach.trainers import choosing
 from coach.trainers.estimate import ERROR, MemoryEstimate
 from coach.trainers.memory import GIB, SAMPLING, Lengths, Machine, Model, Sampling, Workload, measured_rows
 from coach.trainers.migration import is_from_first_release, stored_record
+
+_LARGEST_AXIS = 16
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,12 @@ class RunPlan:
             placement = settings.precision, settings.offload_parts or settings.offload
             if record and is_from_first_release(record["identity"]):
                 fixed["strategy"] = settings.strategy_name(machine.ranks)
-        workload = Workload(self._models(), self.samples, self.lengths, *placement, Sampling.of(settings))
+        mesh = strategy.world.mesh if strategy else settings.mesh
+        workload = Workload(self._models(), self.samples, self.lengths, *placement, Sampling.of(settings), mesh)
+        mesh.data(machine.ranks)
+        for model in workload.models:
+            if model.trains or model.gives_logits:
+                model.sizes.limits.check(mesh if model.trains else Mesh(mesh.context), model.role)
         choices = choosing.choose(workload, machine, fixed, (record or {}).get("chosen")).choices
         return RunEstimate(workload, machine, choices, self)
 
@@ -109,11 +116,12 @@ class RunEstimate(MemoryEstimate):
 
 
 def start_ranks(settings: Any) -> Strategy:
-    """The strategy. A dry run builds it without offloading, whose warnings would be about this machine only."""
+    """The strategy. A dry run plans for other ranks, so it builds one without offloading or a mesh, as samplers do."""
     samplers = getattr(settings, "sampler_ranks", 0)
     if launched_ranks() > 1 or is_divided() or (samplers and not settings.dry_run):
         World.join(settings.timeout, samplers)
-    return make_strategy(replace(settings, offload=False, offload_parts=[]) if settings.dry_run else settings)
+    plain = {"offload": False, "offload_parts": [], **Mesh().settings()}
+    return make_strategy(replace(settings, **plain) if settings.dry_run or samples_only() else settings)
 
 
 def chosen_strategy(first: Strategy, estimate: RunEstimate) -> Strategy:
@@ -192,7 +200,7 @@ def _notes(estimate: RunEstimate) -> list[str]:
     if (sampling := estimate.workload.sampling).ranks:
         held = f"{_sampler_rank_bytes(estimate) / GIB:.1f} GiB"
         notes.append(f"each sampler rank holds {held} of weights, and a cache in half of the rest")
-    elif estimate.workload.samples and sampling.shards == 1 and not sampling.remote:
+    elif estimate.workload.samples and sampling.shards == estimate.workload.mesh.tensor == 1 and not sampling.remote:
         notes.append("to sample, each rank needs the whole actor in the working precision and its cache on its device")
     if machine.gpu_bytes:
         notes.append("the figures for a GPU are calculated, and have not been compared with a run on one")
@@ -226,7 +234,7 @@ def verdict(estimate: RunEstimate) -> str:
         remedies = list(_remedies(estimate))
         lines += ["It would fit with any one of:", *remedies] if remedies else ["No setting makes it fit here."]
         if (sampling := _sampling_bytes(estimate)) > min(there for _, _, there in estimate.demands()):
-            lines.append(f"Sampling needs the whole actor and its cache on each device: {sampling / GIB:.1f} GiB.")
+            lines.append(f"Sampling needs {sampling / GIB:.1f} GiB on each device, which only tensor_parallel splits.")
     return "\n".join(lines)
 
 
@@ -235,7 +243,7 @@ def _sampling_bytes(estimate: MemoryEstimate) -> float:
 
 
 def _remedies(estimate: RunEstimate) -> Iterator[str]:
-    """The fewest changes that keep what is learned, then those with LoRA, with QLoRA, and with more GPUs."""
+    """The fewest changes that keep what is learned, without and with a mesh. Then LoRA, QLoRA, and more GPUs."""
     plan, machine, choices = estimate.plan, estimate.machine, estimate.choices
     settings, row_tokens = plan.settings, plan.lengths.row_tokens
     leaner = {
@@ -263,10 +271,29 @@ def _remedies(estimate: RunEstimate) -> Iterator[str]:
                     return f"  {' '.join(gpus + _flags(changes))}   ({_for_each_rank(other)})"
         return None
 
-    found = [first(machine, fixed, free | offload) for fixed in ({}, lora, qlora)]
+    found = [first(machine, {}, free | offload)]
+    found.append(next(filter(None, (first(machine, mesh, free) for mesh in _meshes(machine.ranks, settings))), None))
+    found += [first(machine, fixed, free | offload) for fixed in (lora, qlora)]
     larger = (replace(machine, ranks=machine.ranks * 2**power) for power in range(1, 8) if machine.gpu_bytes)
-    found.append(next(filter(None, (first(where, {}, free) for where in larger)), None))
+    found.append(
+        next(
+            filter(
+                None, (first(where, mesh, free) for where in larger for mesh in ({}, *_meshes(where.ranks, settings)))
+            ),
+            None,
+        )
+    )
     yield from dict.fromkeys(filter(None, found))
+
+
+def _meshes(ranks: int, settings: TrainCommand) -> list[dict[str, Any]]:
+    """Simplest first: the fewest axes, the fewest ranks to a micro-batch, and context before tensor before pipeline."""
+    sizes = [size for size in range(1, min(ranks, _LARGEST_AXIS) + 1) if not ranks % size]
+    meshes = [
+        mesh for mesh in starmap(Mesh, product(sizes, repeat=3)) if not ranks % mesh.size and mesh != settings.mesh
+    ]
+    meshes.sort(key=lambda mesh: (sum(size > 1 for size in mesh), mesh.size, mesh.pipeline, mesh.tensor))
+    return [mesh.settings() | ({"strategy": "fsdp"} if settings.strategy != "auto" else {}) for mesh in meshes]
 
 
 def _for_each_rank(estimate: MemoryEstimate) -> str:

@@ -33,7 +33,7 @@ from coach.runs.folder import INPUTS, RunFolder
 from coach.sampling import Sampler
 from coach.strategies import Strategy
 from coach.strategies.link import Link
-from coach.strategies.world import new_link
+from coach.strategies.world import new_link, samples_only
 from coach.trainers.migration import with_stored_defaults
 from coach.trainers.sources import check_sampler, read_extra_rows, read_rows
 from coach.trainers.trainer import Trainer
@@ -77,7 +77,7 @@ class Job:
         check_sampler(self._objects.sampler, settings)
         self.strategy = start_ranks(settings)
         self._link = new_link(settings.timeout)
-        self.samples_only = bool(self._link and self._link.sampler_rank is not None)
+        self.samples_only = samples_only()
         """Whether this is a sampler rank. Its `strategy` has those alone."""
         with telling_of_errors(self._link, self.strategy.world):
             self._callbacks = [] if self.samples_only else [*load_callbacks(settings), *self._objects.callbacks]

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from coach.config.strategy import Mesh
 from coach.environments.base import EnvironmentFactory
 from coach.jobs.models import ModelSpec
 from coach.models.scorer import initial_weights
@@ -56,7 +57,11 @@ def follow(
     alone = strategy.alone()
     # An actor that vLLM splits may be too large for one device. Any other rank waits for nobody.
     splits = settings.sampler_tensor_parallel > 1
-    holder = make_strategy(replace(settings, strategy="fsdp", offload=False, offload_parts=[])) if splits else alone
+    holder = (
+        make_strategy(replace(settings, strategy="fsdp", offload=False, offload_parts=[], **Mesh().settings()))
+        if splits
+        else alone
+    )
     model = spec.load(holder)
     fingerprint, actor = fingerprint_of(initial_weights(model)), holder.prepare(model)
     if settings.compile is True:

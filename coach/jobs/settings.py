@@ -43,7 +43,7 @@ class TrainCommand(ModelConfig, TrainConfig, OptimizerConfig, StrategyConfig, Ca
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.quantize:
-            check_quantized_strategy(self.strategy)
+            check_quantized_strategy(self.strategy_name(1))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -232,6 +232,11 @@ def is_mixture(model: nn.Module) -> bool:
     return any(name.endswith((".experts", ".router")) for name, _ in model.named_modules())
 
 
+def expert_count(model: PreTrainedModel) -> int:
+    """How many experts a router chooses among."""
+    return _first(model.config.get_text_config(), ("num_experts", "num_local_experts", "n_routed_experts"))
+
+
 def expert_weights(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """The fused weights, with a matrix for each expert: by full name, their module and their name in it."""
     return {

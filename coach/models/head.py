@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from coach.models import families, prepacking
 from coach.models.lora_layers import output_token_rows
+from coach.models.parallel.vocabulary import VocabularyShard
 from coach.models.transfer import materialize, plain_tensor
 
 CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**25, 2**27
@@ -30,7 +31,7 @@ ReduceLogits = Callable[[Tensor, slice], Tensor]
 """From a chunk of logits, [positions, vocabulary], and which positions those are, to a value for each."""
 
 
-def output_layer(model: PreTrainedModel, copy: bool = False) -> ToLogits:
+def output_layer(model: PreTrainedModel, copy: bool = False, shard: VocabularyShard | None = None) -> ToLogits:
     """The model's output layer as a function from [positions, width] to fp32 [positions, vocabulary].
 
     An engine may free the weights when the model's forward returns. With `copy` the function outlives that.
@@ -38,12 +39,14 @@ def output_layer(model: PreTrainedModel, copy: bool = False) -> ToLogits:
     layer = model.get_output_embeddings()
     weight, bias = materialize(layer.weight, copy), None if layer.bias is None else materialize(layer.bias, copy)
     token_rows = output_token_rows(model)
-    rows = None if token_rows is None else token_rows.current(copy)
+    rows, ids = (None, None) if token_rows is None else (token_rows.current(copy), token_rows.ids)
+    if shard and token_rows is not None and rows is not None:
+        rows, ids = shard.own_rows(rows, token_rows.tokens)
 
     def to_logits(hidden: Tensor) -> Tensor:
         logits = _product(hidden.to(weight.dtype), weight)
-        if token_rows is not None and rows is not None:
-            logits = logits.index_copy(-1, token_rows.ids, hidden.float() @ rows.float().T)
+        if ids is not None and rows is not None:
+            logits = logits.index_copy(-1, ids, hidden.float() @ rows.float().T)
         return families.after_output_layer(model.config, logits if bias is None else logits + bias)
 
     return to_logits

@@ -42,6 +42,8 @@ class Adapter(nn.Module):
     start_A: Tensor | None
     start_B: Tensor | None
     fan_in_fan_out = False
+    block: tuple[slice, ...] = ()
+    """Under tensor parallelism, this rank's part of the weight that it adapts. The matrices stay whole."""
 
     def _initialize(self) -> None:
         self.lora_A.data, self.lora_B.data = self.new_matrices(self.lora_A.device)
@@ -94,6 +96,7 @@ class LoraLinear(Adapter, loralib.Linear):
         else:
             result = prepacking.linear(rows, self.weight, self.bias)
         if (matrices := self._matrices(x.dtype)) is not None:
+            matrices = (matrices[0][:, self.block[1]], matrices[1][self.block[0]]) if self.block else matrices
             low_rank = plain_tensor(nn.functional.linear(rows, matrices[0]))
             add = Tensor.addmm_ if type(result) is Tensor else torch.addmm  # an engine's result may be a view
             result = add(plain_tensor(result), low_rank, materialize(matrices[1]).T, alpha=self.scaling)
@@ -119,10 +122,15 @@ class LoraExperts(Adapter):
     def forward(self, weight: Tensor) -> Tensor:
         """The adapted `weight`."""
         matrices = self._matrices(weight.dtype)
-        return weight if matrices is None else self.added_to(weight, *map(materialize, matrices))
+        if matrices is None:
+            return weight
+        return self._added(weight, materialize(matrices[0]), materialize(matrices[1]), self.block)
 
     def added_to(self, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        a, b = a.unflatten(0, (-1, self.r)), b.unflatten(1, (self.r, -1)).permute(2, 0, 1)
+        return self._added(weight, a, b, ())
+
+    def _added(self, weight: Tensor, a: Tensor, b: Tensor, experts: tuple[slice, ...]) -> Tensor:
+        a, b = a.unflatten(0, (-1, self.r))[experts], b.unflatten(1, (self.r, -1)).permute(2, 0, 1)[experts]
         left, right = (a.mT, b.mT) if self._transposed else (b, a)
         return torch.baddbmm(weight.to(a.dtype), left, right, alpha=self.scaling)
 

@@ -26,6 +26,8 @@ from coach.models.head import (
 from coach.models.loading import load_tokenizer
 from coach.models.lora_layers import add_token_rows, output_token_rows, untrained_tokens
 from coach.models.packing import target_ids
+from coach.models.parallel import context
+from coach.models.parallel.collectives import sum_gradients
 from coach.models.score_heads import ScoreStatistics, set_statistics, statistics_of
 from coach.models.scorer import Routing, Scorer, unreached
 from coach.models.transfer import plain_tensor, to_device
@@ -107,14 +109,25 @@ class Actor(Scorer):
         the logits before `temperature`.
         """
         with lora.as_reference(self) if reference else nullcontext():
-            states = self._before_logits(self.scored_states(groups, routing))
-            to_logits = self._to_logits(copy=lazy_logits)
+            states = self.scored_states(groups, routing)
+            if not self.has_head:
+                return states
+            states, shard = self._before_logits(states), self.vocabulary
+            to_logits = self._to_logits(copy=lazy_logits, whole=lazy_logits or reduce_logits is not None)
         if lazy_logits:
             return lambda positions: to_logits(states[positions])
         if reduce_logits:
-            return reduce_in_chunks(to_logits, states, reduce_logits, self.vocab_size)
-        targets = to_device(target_ids(groups), states.device, torch.long)
-        return log_probabilities(to_logits, states, targets, temperature, self.vocab_size, entropy, self.score_chunk)
+            return self._joined(reduce_in_chunks(to_logits, states, reduce_logits, self.vocab_size), groups)
+        ids = context.share_of(target_ids(groups), self.context) if self.context else target_ids(groups)
+        targets = to_device(ids, states.device, torch.long)
+        width, score = (
+            (self.vocab_size // shard.axis.size, shard.score_chunk) if shard else (self.vocab_size, self.score_chunk)
+        )
+        return self._joined(log_probabilities(to_logits, states, targets, temperature, width, entropy, score), groups)
+
+    @property
+    def head(self) -> nn.Module:
+        return self.model.get_output_embeddings()
 
     def run(self, **inputs: Any) -> ModelOutput:
         if self._head_is_known:
@@ -143,10 +156,15 @@ class Actor(Scorer):
         self._unlearnable = set(untrained_tokens(model, added)).difference(rows.tokens if rows else ())
 
     def _before_logits(self, states: Tensor) -> Tensor:
-        return plain_tensor(families.before_output_layer(self.model, states)) if self._head_is_known else states
+        states = plain_tensor(families.before_output_layer(self.model, states)) if self._head_is_known else states
+        return sum_gradients(states, self.vocabulary.axis) if self.vocabulary else states
 
-    def _to_logits(self, copy: bool = False) -> ToLogits:
-        return output_layer(self.model, copy) if self._head_is_known else Tensor.float
+    def _to_logits(self, copy: bool = False, whole: bool = True) -> ToLogits:
+        """Without `whole`, it gives only this rank's columns of a split vocabulary."""
+        if not self._head_is_known:
+            return Tensor.float
+        own, shard = output_layer(self.model, copy, self.vocabulary), self.vocabulary
+        return (lambda states: shard.whole(own(states))) if shard and whole else own
 
     def _probe(self, groups: Sequence[Group]) -> Tensor:
         return self(groups)
@@ -200,10 +218,15 @@ class ValueModel(Scorer):
 
     def forward(self, groups: Sequence[Group], routing: Routing | None = None) -> Tensor:
         """The head's outputs, in order: fp32 [weighted tokens] for a critic, [continuations] for a reward model."""
-        states = self.scored_states(groups, routing).to(next(self.value_head.parameters()).dtype)
-        return (
-            plain_tensor(self.value_head(states)).float().flatten().clone()
-        )  # FSDP's hooks need a tensor that is no view
+        states = self.scored_states(groups, routing)
+        if not self.has_head:
+            return states
+        outputs = plain_tensor(self.value_head(states.to(next(self.value_head.parameters()).dtype)))
+        return self._joined(outputs.float().flatten().clone(), groups)  # FSDP's hooks need a tensor that is no view
+
+    @property
+    def head(self) -> nn.Module:
+        return self.value_head
 
 
 class Critic(ValueModel):

@@ -31,6 +31,9 @@ from coach.models import (
     quantize,
     stored,
 )
+from coach.models.parallel import context, pipeline
+from coach.models.parallel.collectives import Axis, all_reduce
+from coach.models.parallel.vocabulary import VocabularyShard
 from coach.models.transfer import plain_tensor, to_device
 
 log = logging.getLogger(__name__)
@@ -56,15 +59,18 @@ class Routing:
     sums: Tensor
     """Over all layers and tokens, how often each expert was chosen, and its probability: fp32 [2, experts]."""
 
-    def record(self, logits: Sequence[Tensor], row_counts: Tensor, top_k: int) -> None:
-        """`logits` are each layer's [positions, experts], and a position counts as often as `row_counts` says."""
+    def record(self, logits: Sequence[Tensor], row_counts: Tensor, top_k: int, experts: int) -> None:
+        """`logits` are each layer's [positions, experts], and a position counts as often as `row_counts` says.
+
+        A stage of a pipeline may have no such layer.
+        """
 
         def sums(layer: Tensor) -> Tensor:
             probabilities = plain_tensor(layer).flatten(0, -2).float().softmax(dim=1)
             choices = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k, dim=1).indices, 1)
             return (torch.stack([choices, probabilities]) * row_counts[:, None]).sum(dim=1)
 
-        self.sums = torch.stack([sums(layer) for layer in logits]).sum(dim=0)
+        self.sums = sum(map(sums, logits), torch.zeros(2, experts, device=row_counts.device))
 
 
 class Scorer(nn.Module):
@@ -75,6 +81,10 @@ class Scorer(nn.Module):
     per_token: ClassVar[bool] = True
     """Whether there is an output for each weighted token, or one for each continuation."""
     _head_is_known = False
+    # A strategy sets those over which it splits the model.
+    context: Axis | None = None
+    pipeline: Axis | None = None
+    vocabulary: VocabularyShard | None = None
 
     def __init__(self, model: PreTrainedModel, **tuning: Any) -> None:
         super().__init__()
@@ -151,6 +161,21 @@ class Scorer(nn.Module):
         """Where the model's inputs belong."""
         return next(self.parameters()).device
 
+    @property
+    def head(self) -> nn.Module:
+        """What follows the body."""
+        raise NotImplementedError
+
+    @property
+    def has_head(self) -> bool:
+        """False in a pipeline before its last stage. The outputs are then empty."""
+        return self.pipeline is None or self.pipeline.rank == self.pipeline.size - 1
+
+    @property
+    def has_plain_head(self) -> bool:
+        """Whether coach runs the head apart from the body."""
+        return self._head_is_known or self.kind != "actor"
+
     def run(self, **inputs: Any) -> ModelOutput:
         """transformers' output for `inputs`: the states come first, and it has the cache if one was asked for."""
         with attention.without_cudnn():
@@ -163,19 +188,33 @@ class Scorer(nn.Module):
     def scored_states(self, groups: Sequence[Group], routing: Routing | None = None) -> Tensor:
         """The state before each weighted token, or after each continuation: [outputs, width].
 
-        `routing` gets what a mixture's routers did with every token of every row, the last one included.
+        `routing` gets what a mixture's routers did with every token of every row, the last one included. Under
+        context parallelism a rank gets its share of the outputs' states.
         """
         if self.model.training:
             self.model.eval()
         layout = packing.lay_out(self.model, groups, self.device, feed_last=routing is not None or not self.per_token)
         positions = layout.predicting if self.per_token else layout.last
-        inputs = layout.inputs | forwards.last_layer_inputs(self.model, positions, self.device)
+        shard = context.TokenShard(layout, positions, self.context) if self.context else None
+        own, positions = shard or layout, shard.positions if shard else positions
+        inputs = own.inputs | forwards.last_layer_inputs(self.model, positions, self.device)
         output = self.run(**inputs, **{} if routing is None else {"output_router_logits": True})
-        states = plain_tensor(output[0]).flatten(0, 1)
+        states = plain_tensor(output[0])
         if routing is not None:
-            top_k = self.model.config.get_text_config().num_experts_per_tok
-            routing.record(output.router_logits, to_device(layout.row_counts, states.device), top_k)
-        return states.index_select(0, to_device(positions, states.device, torch.long))
+            counts = self.model.config.get_text_config().num_experts_per_tok, families.expert_count(self.model)
+            routing.record(output.router_logits or (), to_device(own.row_counts, states.device), *counts)
+            routing.sums = all_reduce(routing.sums, self.context, self.context.size) if self.context else routing.sums
+        if self.pipeline and not self.has_head:
+            return pipeline.send_on(states, self.pipeline)
+        states = states.flatten(0, 1).index_select(0, to_device(positions, states.device, torch.long))
+        return shard.deal(states) if shard else states
+
+    def _joined(self, outputs: Tensor, groups: Sequence[Group]) -> Tensor:
+        """All outputs, from those of the states that `scored_states` gave this rank."""
+        if not self.context:
+            return outputs
+        count = sum(len(one.trained) if self.per_token else 1 for group in groups for one in group.continuations)
+        return context.joined(outputs, count, self.context)
 
     def _probe_ids(self) -> tuple[int, ...]:
         usable = [i for i in range(min(self.vocab_size, 64)) if i != getattr(self.model.config, "pad_token_id", None)]

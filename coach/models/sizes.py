@@ -1,8 +1,9 @@
 """How large a model is, worked out from its config alone."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from coach.config.model import TuningConfig
+from coach.config.strategy import Mesh
 from coach.models import adapter, families, fusions, loading, lora
+from coach.models.parallel import tensor
+from coach.models.parallel.limits import MeshLimits
 from coach.models.quantize import Nf4
 
 
@@ -47,6 +51,30 @@ class Sizes:
     cache: int
     """The keys and values of one token."""
     packs: bool
+    embedding: int
+    splittable: float
+    """The share of a layer's weights that tensor parallelism splits."""
+    limits: MeshLimits
+
+    def on_a_rank(self, mesh: Mesh) -> "Sizes":
+        """What is left on the fullest rank of `mesh`, before FSDP splits it."""
+        _, slices, stages = self.limits.usable(mesh)
+        if slices == stages == 1:
+            return self
+        layers, kept_share = math.ceil(self.layers / stages), 1 - self.splittable * (1 - 1 / slices)
+        layer, rest = self.layer * kept_share, (self.rest if stages == 1 else self.embedding) / slices
+        share = (layers * layer + rest) / (self.layers * self.layer + self.rest)
+        # The inputs and outputs of a layer's two norms are whole on every rank, and so are adapters.
+        whole = min(4 * self.width, self.kept / self.layers)
+        counts: dict[str, Any] = {
+            "trained": self.trained * (layers / self.layers if self.adapted else share),
+            "frozen": self.frozen * share,
+            "kept": layers * (whole + (self.kept / self.layers - whole) * kept_share),
+            "logits": self.logits / slices,
+            "cache": self.cache * kept_share,
+        }
+        counts |= {"layer": layer, "rest": rest, "layers": layers, "largest": self.largest / slices}
+        return replace(self, **{name: round(count) for name, count in counts.items()})
 
     @property
     def total(self) -> int:
@@ -110,7 +138,12 @@ def _architecture(model: PreTrainedModel, config: PreTrainedConfig) -> dict[str,
     fused = families.packs(config) or (model._supports_sdpa and not families.needs_eager_attention(config))
     # Backward keeps about the inputs and outputs of the linear layers, and more where blocks are not fused.
     kept_share = 0.9 if families.packs(config) and fusions.has_llama_blocks(model) else 1.25
+    limits, in_layers = MeshLimits.of(model), {weight for layer in layers for weight in layer.parameters()}
+    split = in_layers.intersection(tensor.split_dimensions(model)) if len(limits.tensor_sizes) > 1 else set()
     return {
+        "embedding": getattr(text, "vocab_size", 0) * families.hidden_width(config),
+        "splittable": _count(split) / max(1, _count(in_layers)),
+        "limits": limits,
         "largest": max(parameter.numel() for parameter in model.parameters()),
         "layer": max((_count(layer.parameters()) for layer in layers), default=0),
         "rest": _count(model.parameters())

@@ -34,7 +34,8 @@ def make_sampler(
     """The one that `config` names, on the weights of `actor`. With `has_device`, nothing else needs its memory."""
     check_sampler_settings(config, world.size)
     if config.sampler == "coach":
-        return ActorSampler(actor, tokenizer)
+        own, shard = ActorSampler(actor, tokenizer), actor.vocabulary
+        return PooledSampler(own, world, shard.axis.size) if shard else own
     if config.sampler_url:
         return VLLMServers(actor, config, world)
     sampler = InProcessVLLM(actor, tokenizer, config, world, sleeps=not has_device)

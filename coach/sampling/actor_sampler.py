@@ -65,7 +65,10 @@ class ActorSampler(Sampler):
         self.config, self._multi_turn, self.running = config, multi_turn, 0
         with model.engine.gathered() if isinstance(model, PreparedModel) else nullcontext(model.eval()) as actor:
             self._device, self._rows = actor.device, dict[int, Row]()
-            self._decoder = self._make_decoder(actor, config.cache_tokens or default_cache_tokens(actor))
+            budget = config.cache_tokens or default_cache_tokens(actor)
+            if isinstance(model, PreparedModel) and actor.vocabulary:  # these ranks must run the same rows
+                budget = min(model.engine.world.all_gather(budget))
+            self._decoder = self._make_decoder(actor, budget)
             try:
                 with prepacking.prepacked(actor) if _has_room_to_prepack(actor) else nullcontext():
                     yield

@@ -18,6 +18,8 @@ class Graphs:
 
     def __init__(self, actor: Actor) -> None:
         on_gpu = actor.device.type == "cuda"
+        # The ranks of a tensor axis would have to agree on each new capture.
+        on_gpu = on_gpu and not actor.vocabulary
         self.enabled = on_gpu and has_kernel(actor.device) and not families.reads_device_values(actor.model)
         self.captures = 0
         self._actor, self._addresses = actor, list[int]()

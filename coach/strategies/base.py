@@ -16,11 +16,12 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from coach.config.model import ExportDtype
-from coach.config.strategy import SPLITTING, Offload, Precision, StrategyConfig, StrategyName, offloaded_parts
+from coach.config.strategy import SPLITTING, Mesh, Offload, Precision, StrategyConfig, StrategyName, offloaded_parts
 from coach.errors import CoachError
 from coach.keys import derive_key
 from coach.models import lora, stored
 from coach.models.compiling import compiler_error
+from coach.models.parallel.limits import MeshLimits
 from coach.models.scorer import Scorer
 from coach.runs.folder import new_run_folder
 from coach.strategies import colossal_compat, model_files
@@ -29,6 +30,7 @@ from coach.strategies.colossal import GeminiEngine, Zero2Engine
 from coach.strategies.engine import Engine
 from coach.strategies.hardware import DTYPES, is_native, keep_freed_memory, make_room
 from coach.strategies.prepared import PreparedModel, PreparedOptimizer
+from coach.strategies.split_engine import SplitEngine
 from coach.strategies.torch_engines import DDPEngine, FSDPEngine, LocalEngine, OffloadedEngine
 from coach.strategies.world import World, launched_ranks
 
@@ -39,7 +41,7 @@ class Strategy:
     """Decides where the weights live. Building one seeds every rank alike. Every rank calls every method.
 
     `offload` keeps state in the host's memory: all that the strategy can, or some of "optimizer", "parameters" and
-    "frozen".
+    "frozen". The three `*_parallel` sizes are the settings of those names.
     """
 
     name: StrategyName
@@ -54,14 +56,24 @@ class Strategy:
         initial_scale: float | None = None,
         timeout: float = 1800,
         offload: Offload = False,
+        context_parallel: int = 1,
+        tensor_parallel: int = 1,
+        pipeline_parallel: int = 1,
     ) -> None:
+        mesh = Mesh(context_parallel, tensor_parallel, pipeline_parallel)
         StrategyConfig(  # for its checks
-            strategy=self.name, seed=seed, precision=precision, initial_scale=initial_scale, timeout=timeout
+            strategy=self.name,
+            seed=seed,
+            precision=precision,
+            initial_scale=initial_scale,
+            timeout=timeout,
+            **mesh.settings(),
         )
+        mesh.data(launched_ranks())
         self.seed, self._initial_scale = seed, initial_scale
         self._engine_class = STRATEGIES[self.name].engine
         self.offloaded = offloaded_parts(self.name, offload)
-        self.world = self._join(timeout)
+        self.world = self._join(timeout, mesh)
         self.precision = self._default_precision() if precision == "auto" else precision
         if len(set(self.world.all_gather(seed))) > 1:
             raise CoachError(
@@ -72,8 +84,8 @@ class Strategy:
             set_seed(derive_key(seed) % 2**32)
         self.world.warn(*offload_warnings(self.name, offload, self.device.type))
 
-    def _join(self, timeout: float) -> World:
-        return World.join(timeout)
+    def _join(self, timeout: float, mesh: Mesh) -> World:
+        return World.join(timeout, mesh=mesh)
 
     def _default_precision(self) -> Precision:
         if is_native(torch.bfloat16, self.device):
@@ -147,7 +159,13 @@ class Strategy:
         engine_class = self._engine_class
         if not adam and not (splits and isinstance(model, Scorer) and not whole):
             engine_class = OffloadedEngine if offload else LocalEngine
-        engine = engine_class(model, adam, self.world, DTYPES[self.precision], offload)
+        mesh, arguments = self._mesh_for(model, bool(adam), whole), (adam, self.world, DTYPES[self.precision], offload)
+        if isinstance(model, Scorer) and mesh.splits_model:
+            engine: Engine = SplitEngine(model, *arguments, mesh=mesh)
+        else:
+            engine = engine_class(model, *arguments)
+        if isinstance(model, Scorer) and mesh.context > 1:
+            model.context = self.world.context
         if adam and lora.adapters(model):
             self.world.warn(*lora_warnings(self.name, self.world_size, offload))
         if not adam and splits and isinstance(model, PreTrainedModel):
@@ -157,6 +175,21 @@ class Strategy:
             vars(parameter)["_coach_prepared"] = True
         prepared = PreparedModel(engine)
         return prepared if optimizer is None else (prepared, PreparedOptimizer(engine, self._initial_scale))
+
+    def _mesh_for(self, model: nn.Module, trains: bool, whole: bool) -> Mesh:
+        """The axes over which `model` is split. One that trains must use them all."""
+        if (mesh := self.world.mesh).size == 1 or (whole and not trains):
+            return Mesh()
+        if not isinstance(model, Scorer):
+            if trains:
+                raise CoachError(f"{mesh.flags()} takes an Actor, a Critic or a RewardModel to train")
+            return Mesh()
+        limits = MeshLimits.of(model.model, model.has_plain_head)
+        if trains:
+            limits.check(mesh, model.kind)
+        elif (usable := limits.usable(mesh)) != mesh:
+            self.world.warn(f"the frozen {limits.family} model is split by {usable.flags() or 'no axis'} of the mesh")
+        return limits.usable(mesh)
 
     def backward(self, loss: Tensor, model: nn.Module, optimizer: Optimizer) -> None:
         """Add the gradient of `loss`, averaged over the data axis. Each model needs its own loss and call."""
@@ -221,8 +254,8 @@ class NaiveStrategy(Strategy):
 
     name = "naive"
 
-    def _join(self, timeout: float) -> World:
-        return World.join(timeout) if launched_ranks() > 1 else World.alone()
+    def _join(self, timeout: float, mesh: Mesh) -> World:
+        return World.join(timeout, mesh=mesh) if launched_ranks() > 1 else World.alone()
 
 
 class DDPStrategy(Strategy):
@@ -253,6 +286,7 @@ class ColossalAIStrategy(Strategy):
         seed: int = 42,
         timeout: float = 1800,
         offload: Offload = False,
+        **mesh: int,
     ) -> None:
         if stage not in (2, 3):
             raise CoachError(f"stage must be 2 (ZeRO-2) or 3 (Gemini), not {stage!r}")
@@ -266,7 +300,7 @@ class ColossalAIStrategy(Strategy):
         self.name = "colossalai_gemini" if stage == 3 else "colossalai_zero2"
         if placement_policy == "cpu" and offload is not True:
             offload = [*offloaded_parts(self.name, offload), *offloaded_parts(self.name, ["optimizer"])]
-        super().__init__(seed, precision, initial_scale=initial_scale, timeout=timeout, offload=offload)
+        super().__init__(seed, precision, initial_scale=initial_scale, timeout=timeout, offload=offload, **mesh)
 
 
 class StrategyEntry(NamedTuple):
@@ -302,6 +336,7 @@ def make_strategy(config: StrategyConfig) -> Strategy:
         initial_scale=config.initial_scale,
         timeout=config.timeout,
         offload=config.offload_parts or config.offload,
+        **config.mesh.settings(),
     )
     strategy.compile = config.compile
     if config.compile is True and (error := strategy.compiler_error()):

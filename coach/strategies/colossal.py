@@ -59,7 +59,7 @@ class GeminiEngine(_ColossalEngine):
         search_range = min(sum(p.numel() for p in self.module.parameters() if p.requires_grad) // 8, _CHUNK_VALUES)
         self.gemini = zero.GeminiDDP(
             self.module,
-            zero_group=self.world.data.group,
+            zero_group=self.world.replicas.group,
             chunk_init_device=self.world.device,
             mixed_precision=self.dtype,
             master_weights=self._adam is not None,
@@ -169,10 +169,10 @@ class Zero2Engine(_ColossalEngine):
             parameter.data = copy_to(parameter.data, self.world.device, self.dtype)
         self.zero = compat.load(self.world.device).LowLevelZeroOptimizer(
             self.adam,
-            dp_process_group=self.world.data.group,
+            dp_process_group=self.world.replicas.group,
             partition_grad=True,
             cpu_offload=self.offload,
-            overlap_communication=self.world.device.type == "cuda" and self.world.data.size > 1,  # on a CUDA stream
+            overlap_communication=self.world.device.type == "cuda" and self.world.replicas.size > 1,  # on a CUDA stream
             reduce_bucket_size=12 * 2**20,
         )
         self.zero.mixed_precision_mixin = None  # coach scales the loss
@@ -186,7 +186,7 @@ class Zero2Engine(_ColossalEngine):
         masters, shards = self.zero.get_working_to_master_map(), []
         for name, parameter in self._parameters.items():
             padded = masters[id(parameter)]
-            offset = min(self.world.data.rank * len(padded), parameter.numel())
+            offset = min(self.world.replicas.rank * len(padded), parameter.numel())
             shards.append(Shard(name, offset, padded[: parameter.numel() - offset], key=padded))
         return shards
 
@@ -203,6 +203,6 @@ class Zero2Engine(_ColossalEngine):
     def publish(self) -> None:
         for shard in self.shards():
             rounded, working = shard.key.to(self.world.device).to(self.dtype), self._parameters[shard.name]
-            whole = rounded.new_empty(len(rounded) * self.world.data.size)
-            dist.all_gather(list(whole.chunk(self.world.data.size)), rounded, self.world.data.group)
+            whole = rounded.new_empty(len(rounded) * self.world.replicas.size)
+            dist.all_gather(list(whole.chunk(self.world.replicas.size)), rounded, self.world.replicas.group)
             working.view(-1).copy_(whole[: working.numel()])

@@ -126,10 +126,13 @@ class Engine:
         self.shapes = {name: parameter.shape for name, parameter in parameters.items()}
         self.trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
         self._unrounded: dict[str, Tensor] = {}
-        empty = {id(p): nn.Parameter(torch.empty(0), requires_grad=False) for p in parameters.values()}
-        # The same modules without weights or wrappers. `gathered` fills it with whole weights, for sampling.
-        self._plain_copy = deepcopy(module, empty | {id(buffer): buffer for buffer in module.buffers()})
+        self._plain_copy = self._copy_without_weights()
+        """The same modules without wrappers. `gathered` fills it with whole weights, for sampling."""
         self._wrap({name: parameters[name].data for name in self.trained})
+
+    def _copy_without_weights(self) -> Any:
+        empty = {id(p): nn.Parameter(torch.empty(0), requires_grad=False) for p in self.module.parameters()}
+        return deepcopy(self.module, empty | {id(buffer): buffer for buffer in self.module.buffers()})
 
     @property
     def adam(self) -> ShardAdam:
@@ -157,7 +160,7 @@ class Engine:
         return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor) -> None:
-        """Add the gradient of `loss`, averaged over the data axis."""
+        """Add the gradient of `loss`, averaged over the replicas."""
         loss.backward()
 
     def accumulating(self) -> AbstractContextManager[object]:
@@ -230,19 +233,26 @@ class Engine:
         """Around every forward and backward."""
         return ProductsInFp32() if self.emulated else nullcontext()
 
-    @contextmanager
-    def gathered(self) -> Iterator[Any]:
+    def gathered(self, whole: bool = False) -> AbstractContextManager[Any]:
         """A plain copy of the model with whole weights, which each rank may run as often as it likes.
 
         It is the same module every time. Weights that are whole on the device keep their addresses, and all others
-        have fixed places in one new buffer.
+        have fixed places in one new buffer. Without `whole`, the ranks of a tensor axis keep their slices, and must run
+        it together.
         """
-        parameters, dtype = dict(self._plain_copy.named_parameters()), torch.float32 if self.emulated else self.dtype
-        places = _in_one_buffer({name: self.shapes[name] for name in self._split_weights()}, dtype, self.world.device)
+        shapes = {name: self.shapes[name] for name in self._split_weights()}
+        return self._filled(self._plain_copy, shapes, self.working_weights(self.shapes))
+
+    @contextmanager
+    def _filled(
+        self, copy: nn.Module, shapes: Mapping[str, torch.Size], weights: Iterator[tuple[str, Tensor]]
+    ) -> Iterator[Any]:
+        parameters, dtype = dict(copy.named_parameters()), torch.float32 if self.emulated else self.dtype
+        places = _in_one_buffer(shapes, dtype, self.world.device)
         try:
-            for name, weight in self.working_weights(parameters):
+            for name, weight in weights:
                 parameters[name].data = places.pop(name).copy_(weight) if name in places else weight.to(dtype)
-            yield self._plain_copy.eval()
+            yield copy.eval()
         finally:
             for parameter in parameters.values():
                 parameter.data = torch.empty(0)
@@ -324,10 +334,12 @@ class Engine:
         moved = weight.to(self._frozen_device)
         rounded = moved if moved.dtype == self.dtype else copy_to(moved, moved.device, self.dtype)
         self._unrounded.pop(name, None)
-        is_exact = torch.promote_types(moved.dtype, self.dtype) == self.dtype
-        if self._adam is not None and not (is_exact or torch.equal(rounded.to(moved.dtype), moved)):
+        if self._adam is not None and not (self._is_exact(moved) or torch.equal(rounded.to(moved.dtype), moved)):
             self._unrounded[name] = weight.cpu()
         return rounded
+
+    def _is_exact(self, weight: Tensor) -> bool:
+        return torch.promote_types(weight.dtype, self.dtype) == self.dtype
 
 
 def _short_rows(flat: Tensor, width: int = 2**13) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,8 @@ from coach.strategies.world import World
 IDLE = [Group((0,), (Continuation.of((0,)),))]
 """What a rank without work runs, since the engines need the same calls on every rank."""
 
+_PER_STAGE, _SMALLEST_BUDGET = 4, 1024
+
 
 class PreparedModel(nn.Module):
     """Calls go through the strategy's engine. Other attributes, such as `.model`, are those of `.module`."""
@@ -188,6 +190,9 @@ def my_micro_batches(
     model: Scorer | PreparedModel, groups: Sequence[Group], world: World, budget: int, whole_groups: bool = False
 ) -> list[MicroBatch]:
     """This rank's micro-batches, dealt over the data axis. Every rank gets equally many."""
+    if world.pipeline.size > 1:  # the stages wait for each other at the start and the end, so a pass needs several
+        tokens = sum(len(group.prefix) + sum(len(one.ids) for one in group.continuations) for group in groups)
+        budget = min(budget, max(_SMALLEST_BUDGET, tokens // (_PER_STAGE * world.pipeline.size * world.data.size)))
     return plan(groups, budget, world.data.size, packed=model.packs, whole_groups=whole_groups)[world.data.rank]
 
 
@@ -207,9 +212,9 @@ def _gather_rows(outputs: Iterable[tuple[MicroBatch, Tensor]], world: World, per
     """Split each micro-batch's output by continuation, and gather all of them in the batch's order."""
     local_rows: dict[int, np.ndarray] = {}
     for micro, output in outputs:
-        if micro.groups:
+        if micro.groups and world.reports_outputs:
             sizes = [len(row.trained) if per_token else 1 for group in micro.groups for row in group.continuations]
             parts = output.cpu().split(sizes)
             local_rows |= {row: part.numpy() for row, part in zip(micro.rows, parts, strict=True)}
-    rows = {row: part for rank_rows in world.data.all_gather(local_rows) for row, part in rank_rows.items()}
+    rows = {row: part for rank_rows in world.all_gather(local_rows) for row, part in rank_rows.items()}
     return [torch.from_numpy(rows[row]) for row in range(len(rows))]

@@ -6,6 +6,7 @@ the failure did not come between two collectives that the others are waiting in:
 - Whole weights (naive, DDP, ZeRO-2) need no collective in a forward pass.
 - Replicas (naive, DDP) send gradients only in the last backward pass, which can be completed with zeros.
 - ZeRO-2 sends gradients in every backward pass, and FSDP and Gemini gather weights in every pass.
+- The ranks that share a micro-batch exchange its activations in every pass.
 - FSDP on one rank has no one to wait for, and recent releases of torch can reset it.
 """
 
@@ -100,7 +101,7 @@ class MemoryGuard:
                 raise
             largest = max(self._divisible, default=0)
             smaller = largest // 2 if largest and largest >= micro.tokens else None
-            if not recoverable:
+            if not recoverable or self._world.mesh.size > 1:
                 error.add_note(_cannot_retry(micro.tokens, smaller))
                 raise
             where = f"rank {self._world.rank} ran out of memory in a micro-batch of {micro.tokens:,} tokens"
@@ -129,6 +130,6 @@ def _cannot_retry(tokens: int | None, smaller: int | None) -> str:
     size = f" of {tokens:,} tokens" if tokens else ""
     advice = f"Go on with --micro_batch_tokens {smaller}" if smaller else "No lower micro_batch_tokens can split it"
     return (
-        f"The micro-batch{size} cannot be tried again, since this strategy was exchanging weights or gradients and "
+        f"The micro-batch{size} cannot be tried again, since the ranks were exchanging its tensors and "
         f"cannot leave that half done. {advice}."
     )

@@ -87,7 +87,7 @@ class Reference:
         assert policy is not None
         if not isinstance(policy, PreparedModel):
             return deepcopy(policy).requires_grad_(False)
-        with policy.engine.gathered() as whole:
+        with policy.engine.gathered(whole=True) as whole:
             copy = deepcopy(whole).requires_grad_(False)
         if self._strategy:
             copy = self._strategy.prepare(copy)

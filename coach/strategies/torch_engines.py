@@ -79,11 +79,11 @@ class LocalEngine(Engine):
         sums.update(by_name)
 
     def _average(self) -> None:
-        if self.world.data.size == 1:
+        if self.world.replicas.size == 1:
             return
         for parameter in self._parameters.values():
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = self.world.data.all_reduce(gradient.div_(self.world.data.size))
+            parameter.grad = self.world.replicas.all_reduce(gradient.div_(self.world.replicas.size))
 
     def shards(self) -> list[Shard]:
         return self._shards
@@ -101,14 +101,14 @@ class LocalEngine(Engine):
 
 
 class DDPEngine(LocalEngine):
-    """Averages the gradients over the data axis during the last backward of a step."""
+    """Averages the gradients over the replicas during the last backward of a step."""
 
     keeps_gradients = True  # they are views of its buckets
 
     def _wrap(self, weights: dict[str, Tensor]) -> None:
         super()._wrap(weights)
         self._ddp = DistributedDataParallel(
-            self.module, process_group=self.world.data.group, init_sync=False, gradient_as_bucket_view=True
+            self.module, process_group=self.world.replicas.group, init_sync=False, gradient_as_bucket_view=True
         )
         self._ddp.broadcast_buffers = False  # the keyword for this differs between torch releases
 
@@ -147,7 +147,7 @@ class OffloadedEngine(LocalEngine):
             unit.register_forward_hook(lambda *_, tensors=tensors: self._to_host(tensors), always_call=True)
 
     @contextmanager
-    def gathered(self) -> Iterator[Any]:
+    def gathered(self, whole: bool = False) -> Iterator[Any]:
         self._to_device(buffers := list(self.module.buffers()))  # the plain copy shares them
         try:
             with super().gathered() as model:
@@ -184,17 +184,18 @@ class FSDPEngine(Engine):
     def _wrap(self, weights: dict[str, Tensor]) -> None:
         weights.clear()  # so that each layer's whole weights are freed as soon as it is split
         names = {parameter: name for name, parameter in self.module.named_parameters()}
-        mesh = self.world.data.mesh
+        mesh = self.world.replicas.mesh
         policy = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda") if self.offload else OffloadPolicy()
+        elsewhere = {parameter for parameter, name in names.items() if not self._holds(name)}
+        options: dict[str, Any] = {"mp_policy": policy, "offload_policy": offload, "ignored_params": elsewhere}
         for unit in (*reversed(layers_of(self.module)), self.module):
-            whole = [parameter for parameter in unit.parameters() if parameter in names]
-            for p in whole:
-                p.data = (
-                    p.data.to(self.world.device).float() if p.requires_grad else self._round_frozen(names[p], p.data)
-                )
+            whole = [parameter for parameter in unit.parameters() if parameter in names and parameter not in elsewhere]
+            for parameter in whole:
+                parameter.data = self._on_device(names[parameter], parameter)
             # The root too: left gathered by a forward without gradients, it would miss the next update.
-            fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=True)
+            if whole or unit is self.module:
+                fully_shard(unit, mesh=mesh, reshard_after_forward=True, **options)
             for parameter in set(whole).difference(self.module.parameters()):
                 parameter.data = torch.empty(0)
         self._parameters = dict(self.module.named_parameters())
@@ -202,13 +203,23 @@ class FSDPEngine(Engine):
             for group in self._adam.param_groups:
                 group["params"] = [self._parameters[names[parameter]] for parameter in group["params"]]
 
+    def _holds(self, name: str) -> bool:
+        """Whether this rank computes with that weight."""
+        return True
+
+    def _on_device(self, name: str, weight: nn.Parameter) -> Tensor:
+        """What FSDP is to split."""
+        return (
+            weight.data.to(self.world.device).float() if weight.requires_grad else self._round_frozen(name, weight.data)
+        )
+
     def _shard(self, name: str) -> Shard:
-        rows, *rest = self.shapes[name]
-        first_row = min(rows, self.world.data.rank * math.ceil(rows / self.world.data.size))
+        rows, *rest = self._parameters[name].shape
+        first_row = min(rows, self.world.replicas.rank * math.ceil(rows / self.world.replicas.size))
         return Shard(name, first_row * math.prod(rest), _local(self._parameters[name]), self._parameters[name])
 
     def shards(self) -> list[Shard]:
-        return [self._shard(name) for name in self.trained]
+        return [self._shard(name) for name in self.trained if self._holds(name)]
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: _local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
@@ -225,7 +236,7 @@ class FSDPEngine(Engine):
 
     def _split_weights(self) -> Collection[str]:
         # A single rank's frozen weights are whole and in the working type, so gathering them copies nothing.
-        return self.shapes.keys() if self.world.data.size > 1 or self.offload else self.trained
+        return self.shapes.keys() if self.world.replicas.size > 1 or self.offload else self.trained
 
     def _write_frozen(self, name: str, parameter: nn.Parameter, value: Tensor) -> None:
         shard = self._shard(name)

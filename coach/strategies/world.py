@@ -1,14 +1,13 @@
 """The ranks of a run: the mesh that they form, and the collectives between them.
 
-Batches are dealt and gradients averaged over the mesh's data axis. Errors, signals and checkpoints concern all ranks,
-and go through the `World` itself.
+Errors, signals and checkpoints concern all ranks, and go through the `World` itself. Tensors go along an `Axis`.
 """
 
 import atexit
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -18,13 +17,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
+from coach.config.strategy import Mesh
 from coach.errors import CoachError
 from coach.plugins import redacted
 from coach.strategies.hardware import patient_threads, wait_until_idle
 from coach.strategies.heartbeat import NO_TIMEOUT, Heartbeat, LostRank, State, own_keys
 from coach.strategies.link import Link, Split
+from coach.strategies.mesh import Axis, Subgroup, build_axes
 from coach.strategies.network import choose_gloo_interface
 from coach.strategies.signals import Interrupted
 
@@ -46,6 +47,11 @@ def is_divided() -> bool:
     return _split is not None
 
 
+def samples_only() -> bool:
+    """Whether this is one of those."""
+    return _split is not None and _split.sampler_rank is not None
+
+
 def new_link(timeout: float) -> Link | None:
     """A link to the other side, if the processes were divided by `sampler_ranks`."""
     return _split.new_link(timeout) if _split else None
@@ -63,8 +69,8 @@ class World:
     rank: int
     size: int
     device: torch.device
-    mesh: DeviceMesh | None = field(default=None, compare=False, repr=False)
-    """All ranks, laid out along named axes. None for a process without a process group."""
+    axes: Mapping[str, DeviceMesh] = field(default_factory=dict, compare=False, repr=False)
+    """The mesh's axes by name. A process without a process group has none."""
 
     @classmethod
     def alone(cls) -> "World":
@@ -72,7 +78,7 @@ class World:
         return cls(0, 1, _local_device())
 
     @classmethod
-    def join(cls, timeout: float, sampler_ranks: int | None = None) -> "World":
+    def join(cls, timeout: float, sampler_ranks: int | None = None, mesh: Mesh | None = None) -> "World":
         """The processes that torchrun started, or a group of one without it.
 
         The last `sampler_ranks` form a world of their own. That is decided once for a process, and None accepts it.
@@ -99,24 +105,51 @@ class World:
             with patient_threads():
                 _heartbeat = _heartbeat or Heartbeat(timeout)
             _heartbeat.timeout = timeout
-        mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("data",))
-        return cls(dist.get_rank(), dist.get_world_size(), device, mesh)
+        return cls(dist.get_rank(), dist.get_world_size(), device, build_axes(mesh or Mesh(), device, timeout))
 
     @staticmethod
     def default_group_rank() -> int:
         """This process's rank in torch's default process group, which is made if there is none."""
         return dist.get_rank() if dist.is_initialized() else World.join(_GROUP_OF_ONE_SECONDS).rank
 
-    def subgroup(self, size: int) -> "Subgroup":
+    def subgroup(self, size: int) -> Subgroup:
         """The `size` neighbours that this rank is among. Every rank calls it."""
-        with patient_threads():
-            group = dist.new_subgroups(size, timeout=NO_TIMEOUT, backend="gloo")[0]
-        return Subgroup(self.rank % size, size, group)
+        return Subgroup(self.rank % size, size, _neighbours(dist.group.WORLD, size))
 
     @cached_property
-    def data(self) -> "Axis":
-        """The axis over which batches are dealt and gradients averaged."""
+    def data(self) -> Axis:
+        """The axis over which batches are dealt."""
         return Axis(self, "data")
+
+    @cached_property
+    def context(self) -> Axis:
+        """The axis over which a micro-batch's tokens are split."""
+        return Axis(self, "context")
+
+    @cached_property
+    def replicas(self) -> Axis:
+        """Those two as one: the ranks that compute with the same weights, and average their gradients."""
+        return Axis(self, "replicas")
+
+    @cached_property
+    def tensor(self) -> Axis:
+        """The axis over which a layer's weights are split."""
+        return Axis(self, "tensor")
+
+    @cached_property
+    def pipeline(self) -> Axis:
+        """The axis over which the layers are split."""
+        return Axis(self, "pipeline")
+
+    @property
+    def mesh(self) -> Mesh:
+        """The sizes of the axes beside `data`."""
+        return Mesh(self.context.size, self.tensor.size, self.pipeline.size)
+
+    @property
+    def reports_outputs(self) -> bool:
+        """True on one of the ranks that work on a micro-batch, which has the model's outputs."""
+        return self.pipeline.is_last and not (self.context.rank or self.tensor.rank)
 
     def all_gather(self, value: T) -> list[T]:
         """Every rank's `value`, by rank. The values are pickled."""
@@ -233,58 +266,6 @@ class World:
                 heartbeat.rescue = outer_rescue
 
 
-@dataclass(frozen=True)
-class Subgroup:
-    """Some ranks, which exchange objects without the others."""
-
-    rank: int
-    size: int
-    group: dist.ProcessGroup
-
-    def all_gather(self, value: T) -> list[T]:
-        """The `value` of each."""
-        values = [value] * self.size
-        dist.all_gather_object(values, value, self.group)
-        return values
-
-
-class Axis:
-    """The ranks along one axis of the mesh that this process is among. `rank` and `size` count along that axis.
-
-    In a world of size 1, such as rank 0's after the others were lost, every axis has size 1 and sends nothing.
-    """
-
-    def __init__(self, world: World, name: str) -> None:
-        self._world, self._name = world, name
-        self._world_ranks = dist.get_process_group_ranks(self.group) if world.size > 1 else [world.rank]
-        self.rank, self.size = self._world_ranks.index(world.rank), len(self._world_ranks)
-
-    @property
-    def mesh(self) -> DeviceMesh:
-        """This axis as a mesh of one dimension, as FSDP and DTensor take it."""
-        assert self._world.mesh is not None, "`World.alone()` has no process group"
-        return self._world.mesh[self._name]
-
-    @cached_property
-    def group(self) -> dist.ProcessGroup:
-        """The process group of these ranks."""
-        return self.mesh.get_group()
-
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Replace `tensor` by its sum over this axis."""
-        if self.size > 1:
-            dist.all_reduce(tensor, group=self.group)
-        return tensor
-
-    def all_gather(self, value: T) -> list[T]:
-        """The `value` of each rank along this axis.
-
-        Every rank of the world calls it: objects travel through the world's group, the only one without a timeout.
-        """
-        values = self._world.all_gather(value)
-        return [values[rank] for rank in self._world_ranks]
-
-
 def _init_process_group(backend: str, seconds: float, samplers: int) -> None:
     """The ranks meet in the store first, since they need it to choose gloo's interface."""
     global _split
@@ -304,6 +285,12 @@ def _init_process_group(backend: str, seconds: float, samplers: int) -> None:
         side, rank, size = ("learners", rank, learners) if rank < learners else ("samplers", rank - learners, samplers)
         store = dist.PrefixStore(side, store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+@cache
+def _neighbours(world: dist.ProcessGroup, size: int) -> dist.ProcessGroup:
+    with patient_threads():
+        return dist.new_subgroups(size, world, NO_TIMEOUT, "gloo")[0]
 
 
 @cache

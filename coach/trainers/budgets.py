@@ -149,7 +149,7 @@ def _choose(
 ) -> MemoryEstimate:
     world, name = world_and_seed(strategy)[0], strategy.name if strategy else "naive"
     if strategy:
-        workload = replace(workload, precision=strategy.precision, offload=strategy.offloaded)
+        workload = replace(workload, precision=strategy.precision, offload=strategy.offloaded, mesh=world.mesh)
     # The models' state is on the device already. It is in the estimate, so it must count as available.
     parts = MemoryEstimate(workload, Machine.find(world.size), Choices(name, False, 1, 1)).parts
     times = (ALWAYS, AFTER_LOADING) if stepped else (ALWAYS,)

@@ -45,6 +45,7 @@ def choose(workload: Workload, machine: Machine, fixed: Values, stored: Values |
     `stored` is the entry `chosen` in run.json of the run that is resumed. It holds while it fits, on as many ranks of
     the same kind, since other values would round differently.
     """
+    fixed = {"strategy": "fsdp", **fixed} if workload.mesh.splits_model else fixed
     if not (stored and layout_of(machine).items() <= stored.items()):
         return _fastest(workload, machine, fixed)
     earlier = {field.name: stored[field.name] for field in fields(Choices) if field.name in stored}
@@ -132,7 +133,7 @@ def _largest_cache(workload: Workload, machine: Machine, choices: Choices) -> in
     spare = MemoryEstimate(workload, machine, choices).spare_bytes(SAMPLING)
     if spare is not None and formulas.cache_bytes_per_token:
         most = _CACHE_STEP * max(1, (formulas.cache_tokens + spare / formulas.cache_bytes_per_token) // _CACHE_STEP)
-    if usable := workload.lengths.cache_tokens(machine.ranks):
+    if usable := workload.cache_tokens(machine.ranks):
         most = min(most, _CACHE_STEP * math.ceil(usable / _CACHE_STEP))
     paged_on_gpu = machine.gpu_bytes is not None and workload.models[0].sizes.packs
     return int(most if paged_on_gpu and most < math.inf else min(most, CPU_CACHE_TOKENS))

@@ -89,7 +89,8 @@ class MemoryEstimate:
     def __str__(self) -> str:
         strategy, machine, gpu = self.choices.strategy, self.machine, self.machine.gpu_bytes is not None
         where = f"{strategy}, in {machine.precision(self.workload.precision, strategy)}, on {machine.ranks} x "
-        lines = [f"GiB for each rank under {where}{'GPU' if gpu else 'CPU'}", ""]
+        mesh = self.workload.mesh.flags()
+        lines = [f"GiB for each rank under {where}{'GPU' if gpu else 'CPU'}{mesh and f', with {mesh}'}", ""]
 
         def row(name: str, device: str, host: str, when: str) -> None:
             lines.append(f"{name:<44}{device:>8}{f'{host:>8}' if gpu else ''}   {when}".rstrip())

@@ -1,6 +1,6 @@
 """From objectives to gradients that depend on neither the micro-batch size nor the number of ranks."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -12,7 +12,7 @@ from torch import Tensor
 from coach.algorithms import Batch, Objective
 from coach.algorithms.base import sum_per_completion
 from coach.data.batching import MicroBatch
-from coach.errors import CoachError
+from coach.errors import CoachError, is_out_of_memory
 from coach.models.scorer import Routing
 from coach.models.transfer import to_device
 from coach.strategies.prepared import IDLE, PreparedModel, PreparedOptimizer, my_micro_batches
@@ -44,11 +44,14 @@ def run_objectives(
         for micro in my_micro_batches(model, split.objective.groups, world, budget, split.whole_groups)
     ]
     terms = {name: term for objective in objectives for name, term in objective.terms.items()}
-    errors: list[CoachError] = []
+    errors: list[Exception] = []
     sums = torch.zeros(len(terms) + 1, dtype=torch.float64, device=world.device)
     others = [frozen[objective.frozen].model for objective in objectives if objective.frozen]
     guard = MemoryGuard([model, *others], world, [(micro, split.whole_groups) for split, micro in work])
     routers = _RouterLoss(model, world, learning=optimizer is not None)
+
+    # A pipeline's stage is ahead by as many forward passes as there are stages after it: the 1F1B schedule.
+    awaiting_backward, lead = deque[tuple[Tensor, MicroBatch]](), world.pipeline.size - 1 - world.pipeline.rank
 
     def forward(split: _SplitObjective, micro: MicroBatch, **options: Any) -> Tensor:
         return guard.forward(partial(split.forward, **options), micro)
@@ -59,8 +62,11 @@ def run_objectives(
         loss = outputs[:0].sum() + auxiliary
         with guard.catching(micro):
             try:
-                summands = split.loss(outputs, micro) if micro.groups and not (errors or guard.failed) else {}
-            except CoachError as error:  # a user's loss may fail on one rank, while the others wait in backward
+                has_loss = micro.groups and world.pipeline.is_last and not (errors or guard.failed)
+                summands = split.loss(outputs, micro) if has_loss else {}
+            except Exception as error:  # a user's loss may fail on one rank, while the others wait in backward
+                if is_out_of_memory(error):
+                    raise
                 errors.append(error)
                 summands = {}
             for index, (name, term) in enumerate(terms.items()):
@@ -69,7 +75,10 @@ def run_objectives(
                     sums[index] += mean.detach()
                     loss = loss + term.coefficient * mean if term.coefficient else loss
         if optimizer is not None:  # the engines average over the ranks
-            guard.backward(partial(optimizer.backward, loss * world.data.size), micro, last)
+            awaiting_backward.append((loss * world.data.size, micro))
+            while len(awaiting_backward) > (0 if last else lead):
+                loss, micro = awaiting_backward.popleft()
+                guard.backward(partial(optimizer.backward, loss), micro, last)
 
     routers.look_ahead([partial(forward, split, micro) for split, micro in work], [micro for _, micro in work])
     for number, (split, micro) in enumerate(work, 1):
@@ -78,9 +87,11 @@ def run_objectives(
             run(split, micro, last=not more)
     if optimizer is not None:
         guard.complete_backward(optimizer.backward, lambda: run(work[-1][0], MicroBatch(), last=True))
+    if not world.reports_outputs:
+        sums.zero_()
     if errors or guard.failed:
         sums[-1] = 1
-    *totals, failures = world.data.all_reduce(sums).tolist()
+    *totals, failures = world.all_reduce(sums).tolist()
     if failures:
         if optimizer is not None:
             optimizer.zero_grad()
@@ -113,6 +124,8 @@ class _SplitObjective:
             raise CoachError("a reward model gives a score for each completion: give its objective per='completion'")
         if objective.frozen and not (objective.from_logits and objective.frozen in frozen):
             raise CoachError(f"an objective's frozen needs from_logits, and one of the roles {', '.join(frozen)}")
+        if objective.frozen and frozen[objective.frozen].model.context is not model.context:
+            raise CoachError(f"the {objective.frozen} takes the padded path, so context_parallel cannot split it")
         batch, groups = Batch(objective.groups), objective.groups
         sizes = [len(continuation.trained) for group in groups for continuation in group.continuations]
         self._lengths, self._weights = batch.lengths.tolist(), batch.weights.split(sizes)
@@ -200,7 +213,7 @@ class _RouterLoss:
         return {ROUTER_METRIC: float(_balance(whole, whole[1]))}
 
     def _total(self, sums: list[Tensor]) -> Tensor:
-        return self._world.data.all_reduce(torch.stack(sums).double().sum(dim=0))
+        return self._world.pipeline.all_reduce(self._world.data.all_reduce(torch.stack(sums).double().sum(dim=0)))
 
 
 def _route(forward: Callable[..., Tensor], micro: MicroBatch) -> tuple[Tensor, Tensor]:

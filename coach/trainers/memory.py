@@ -3,14 +3,14 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from coach.config.rollouts import SamplingConfig
-from coach.config.strategy import Offload, offloaded_parts
+from coach.config.strategy import Mesh, Offload, offloaded_parts
 from coach.data import Group, Rows
 from coach.errors import CoachError
 from coach.models.head import CHUNK_LOGITS, GPU_CHUNK_LOGITS
@@ -224,6 +224,11 @@ class Workload:
     precision: str = "auto"
     offload: Offload = False
     sampling: Sampling = Sampling()
+    mesh: Mesh = field(default_factory=Mesh)
+
+    def cache_tokens(self, ranks: int) -> int | None:
+        """As that of `lengths`. The ranks of a tensor axis have the same rows in their caches."""
+        return self.lengths.cache_tokens(ranks if self.sampling.vllm else ranks // self.mesh.tensor)
 
 
 class MemoryFormulas:
@@ -231,8 +236,10 @@ class MemoryFormulas:
 
     def __init__(self, workload: Workload, machine: Machine, choices: Choices) -> None:
         self._models, self._checkpoints = workload.models, choices.gradient_checkpointing
+        self._mesh = mesh = workload.mesh
         self._lengths = lengths = workload.lengths
-        self._samples, self._ranks, self._gpu = workload.samples, machine.ranks, machine.gpu_bytes is not None
+        self._samples, self._gpu = workload.samples, machine.gpu_bytes is not None
+        self._ranks = mesh.data(machine.ranks) * mesh.context
         self._sampler = workload.sampling
         self._engine = STRATEGIES[choices.strategy].engine
         self._offloaded = offloaded_parts(choices.strategy, workload.offload)
@@ -240,12 +247,14 @@ class MemoryFormulas:
         self._itemsize = 4 if precision == "fp32" else 2
         self._emulated = not self._gpu and precision not in machine.native
         self._most_prepacked = 0 if self._gpu else HOST_SHARE * (machine.host_bytes or 0)
-        share = (lengths.update_tokens or math.inf) / machine.ranks
+        share = (lengths.update_tokens or math.inf) / mesh.data(machine.ranks)
         self._tokens = max(lengths.row_tokens, min(choices.micro_batch_tokens, share))
         self._accumulates = share > self._tokens
-        usable = lengths.cache_tokens(machine.ranks) or math.inf
+        self._in_flight = min(mesh.pipeline, math.ceil(min(share / self._tokens, mesh.pipeline)))
+        usable = workload.cache_tokens(machine.ranks) or math.inf
         self.cache_tokens = max(lengths.row_tokens, min(choices.cache_tokens, usable))
-        self.cache_bytes_per_token = (4 if self._emulated else self._itemsize) * self._models[0].sizes.cache
+        self._sampled = self._models[0].sizes.on_a_rank(Mesh(tensor=1 if self._sampler.vllm else mesh.tensor))
+        self.cache_bytes_per_token = (4 if self._emulated else self._itemsize) * self._sampled.cache
         self.cache_bytes_per_token *= not workload.sampling.remote
 
     def parts(self) -> list[Part]:
@@ -254,11 +263,16 @@ class MemoryFormulas:
         parts = [Part("", "Python and its libraries", PROCESS_BYTES + self._gpu * CUDA_BYTES, on_host=True)]
         parts.append(Part("", "CUDA", self._gpu * CUDA_BYTES))
         for model in models:
-            parts += [*self._state(model), *self._learning(model)] if model.trains else self._frozen(model)
+            own = (
+                model
+                if model.whole and self._engine.splits_weights
+                else replace(model, sizes=model.sizes.on_a_rank(self._mesh))
+            )
+            parts += [*self._state(own), *self._learning(own)] if model.trains else self._frozen(own)
             built = 4 * model.sizes.total if model.random else model.sizes.file_bytes * model.sizes.experts
             parts.append(Part(model.role, "weights that are in no file", built, LOADING, on_host=True))
             if model.gives_logits:
-                head = self._itemsize * model.sizes.logits * model.sizes.width
+                head = self._itemsize * own.sizes.logits * model.sizes.width
                 parts.append(Part(model.role, "a copy of the output layer", head, f"{models[0].role} learns"))
         parts += self._sampling(models[0]) if self._samples else ()
         parts += self._saving(models) if models[0].trains else ()
@@ -276,7 +290,8 @@ class MemoryFormulas:
         scoring = f"{model.role} scores"
         if offloaded or split > 1:
             yield Part(model.role, "whole layers", self._itemsize * (sizes.rest + 2 * sizes.layer), scoring)
-        activations = self._layer_activations(sizes, self._tokens) + self._logits(sizes, self._tokens)
+        tokens = self._tokens / sizes.limits.usable(self._mesh).context
+        activations = self._layer_activations(sizes, tokens) + self._logits(sizes, tokens)
         yield Part(model.role, "activations", activations, scoring, rough=True)
 
     def _shard_size(self, sizes: Sizes) -> float:
@@ -313,11 +328,17 @@ class MemoryFormulas:
             yield Part(role, "sums of gradients", 4 * shard, when, on_host=offloaded)
         widened = 8 * sizes.largest if self._emulated else 0  # a weight and its gradient in fp32
         yield Part(role, "buffers", widened + engine.buffer_bytes(sizes, self._itemsize), when, rough=True)
-        layer = self._layer_activations(sizes, self._tokens)
+        layer = self._layer_activations(sizes, tokens := self._tokens / self._mesh.context)
         checkpoints = self._checkpoints if model.checkpoints is None else model.checkpoints
-        kept = self._itemsize * self._tokens * sizes.width if checkpoints else layer
-        yield Part(role, "activations", sizes.layers * kept + (2 if checkpoints else 1) * layer, when, rough=True)
-        yield Part(role, "logits", self._logits(sizes, self._tokens), when, rough=True)
+        kept = self._itemsize * tokens * sizes.width if checkpoints else layer
+        yield Part(
+            role,
+            "activations",
+            self._in_flight * sizes.layers * kept + (2 if checkpoints else 1) * layer,
+            when,
+            rough=True,
+        )
+        yield Part(role, "logits", self._logits(sizes, tokens), when, rough=True)
 
     def _layer_activations(self, sizes: Sizes, tokens: float) -> float:
         kept = self._itemsize * sizes.kept / sizes.layers
@@ -333,8 +354,12 @@ class MemoryFormulas:
         return 4 * copies * min(tokens * sizes.logits, chunk)
 
     def _sampling(self, model: Model) -> Iterator[Part]:
-        sizes, lengths, itemsize = model.sizes, self._lengths, 4 if self._emulated else self._itemsize
-        earlier = self._itemsize * self._shard_size(sizes) * (self._sampler.staleness + bool(self._sampler.staleness))
+        sizes, lengths, itemsize = self._sampled, self._lengths, 4 if self._emulated else self._itemsize
+        earlier = (
+            self._itemsize
+            * self._shard_size(model.sizes.on_a_rank(self._mesh))
+            * (self._sampler.staleness + bool(self._sampler.staleness))
+        )
         yield Part(model.role, "earlier weights, for checkpoints", earlier, AFTER_LOADING, on_host=True)
         if self._sampler.vllm or self._sampler.remote:
             sent = self._itemsize * max(min(sizes.total, FILE_BYTES / 4), sizes.rest, sizes.layer)
@@ -347,7 +372,12 @@ class MemoryFormulas:
             return
         gathered = sizes.total if self._engine.splits_lora_base else sizes.trained if self._engine.splits_weights else 0
         copied = sizes.trained + sizes.frozen if self._emulated else gathered
-        yield Part(model.role, "a whole copy to sample from", itemsize * copied, SAMPLING)
+        yield Part(
+            model.role,
+            f"{'a whole' if self._mesh.tensor == 1 else 'its part of a'} copy to sample from",
+            itemsize * copied,
+            SAMPLING,
+        )
         if itemsize * sizes.total <= self._most_prepacked:
             yield Part(model.role, "prepacked weights", itemsize * (sizes.trained + sizes.frozen), SAMPLING)
         yield Part(model.role, "key-value cache", self.cache_bytes_per_token * self.cache_tokens, SAMPLING)

@@ -35,7 +35,8 @@ def opening(
     strategy, output = trainer.strategy, trainer.config.output
     steps = "1 step" if trainer.total_steps == 1 else f"{trainer.total_steps:,} steps"
     where = f"on {strategy.world_size} x {strategy.device.type}" + (f", into {output}" if output else "")
-    yield f"{steps} under {strategy.name}, in {strategy.precision}, {where}"
+    mesh = strategy.world.mesh.flags()
+    yield f"{steps} under {strategy.name}{mesh and f' with {mesh}'}, in {strategy.precision}, {where}"
     if previous.source:
         yield f"Resuming from {previous.source if previous.resumes else f'step {trainer.step} of resume_from'}"
     if start.accepted:

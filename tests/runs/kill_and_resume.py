@@ -8,6 +8,7 @@ torchrun. The ranks that are killed are forked from a warm process.
 """
 
 import argparse
+import math
 import multiprocessing
 import random
 import re
@@ -24,6 +25,7 @@ from safetensors.torch import load_file
 from coach.runs import checkpoint, files
 from tests import launch, toy
 from tests.runs.fault_cases import flags, write_inputs
+from tests.tiny import tiny_folder
 
 STEPS_PER_KILL = 3
 MOMENTS = ("in a stalled write", "at any time", "as a save begins", "in a stalled write", "at any time")
@@ -40,15 +42,19 @@ def even(completion_ids):
 """
 
 
-def check(folder, kills, strategy, seed=0, ahead=False):
+def check(folder, kills, strategy, seed=0, ahead=False, **mesh):
     """Gives how many kills there were, and where they fell."""
     write_inputs(folder)
+    if mesh:
+        tiny_folder(folder / "split", "llama", tie_word_embeddings=True)
     (folder / "even.py").write_text(REWARD)
     (folder / "held_out.txt").write_text("the story\ngood\n")
-    steps, learners, size = (STEPS_PER_KILL + ahead) * kills + 2, *((1, 3) if ahead else (2, 2))
+    steps, size = (STEPS_PER_KILL + ahead) * kills + 2, max(2 + ahead, math.prod(mesh.values()))
+    learners = 1 if ahead else size
     settings = {"strategy": strategy, "reward": "{}/even.py:even", "max_steps": steps, "batch_size": 4, "lr": 1e-3}
     settings |= {"save_steps": 1, "eval_steps": 2, "eval_data": "{}/held_out.txt", "kl_target": 1, "kl_horizon": 16}
     settings |= {"max_staleness": 2, "sampler_ranks": 2} if ahead else {}
+    settings |= mesh and mesh | {"pretrain": "{}/split"}
 
     def arguments(name):
         return ["ppo", *flags(folder, **settings, output=folder / name)]

@@ -13,7 +13,7 @@ from tests import toy
 from tests.models.reference import distance
 from tests.simulated import device_cases, training_cases
 from tests.simulated.device_cases import MIXED, PLANTED, RULES, SAMPLED, VARLEN
-from tests.simulated.training_cases import COVERING, PRODUCT, ZERO2
+from tests.simulated.training_cases import AXES, COVERING, PRODUCT, ZERO2
 
 FALLBACK = re.compile(".*(does not work as a CUDA graph|variable-length attention fails).*")
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
@@ -36,7 +36,7 @@ def on_cpu(tmp_path_factory):
             whole = training_cases.train(folder, case, strategy="naive", precision="fp32", initial_scale=None)
         return training_cases.results(whole, folder / case.family)
 
-    return lambda case: run(case._replace(strategy="naive", offload=False))
+    return lambda case: run(case._replace(strategy="naive", offload=False, more="" if case.more in AXES else case.more))
 
 
 @pytest.mark.parametrize("expression", RULES)

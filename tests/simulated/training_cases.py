@@ -31,11 +31,13 @@ class Case(NamedTuple):
     """A key of `MORE`."""
 
 
+AXES = ["context", "tensor", "pipeline"]
 MORE = {
     "": {},
     "nf4": {"quantize": "nf4"},
     "checkpointing": {"gradient_checkpointing": True},
     "ahead": {"max_staleness": 1},
+    **{axis: {f"{axis}_parallel": 2} for axis in AXES},
     "penalty": {"top_p": 0.9, "repetition_penalty": 1.2},
 }
 GEMINI, ZERO2 = toy.COLOSSAL
@@ -53,12 +55,19 @@ COVERING = {
         Case("kto", ZERO2, lora=True),
         Case("grpo", "fsdp", offload=True),
         Case("sft", "fsdp", lora=True, precision="bf16"),
+        Case("rm", "ddp", precision="bf16", family="qwen3", more="context"),
+        Case("grpo", "fsdp", lora=True, more="tensor"),
+        Case("ppo", "fsdp", more="pipeline"),
     ],
 }
 """By the number of ranks."""
 PRODUCT = [
     Case(algorithm, strategy, lora, offload, "bf16" if strategy == GEMINI or lora != offload else "fp32")
     for algorithm, strategy, lora, offload in product(ALGORITHMS, toy.STRATEGIES, (False, True), (False, True))
+]
+PRODUCT += [
+    Case(algorithm, "fsdp", lora, not lora, "fp32" if lora else "bf16", family, axis)
+    for algorithm, axis, (lora, family) in product(ALGORITHMS, AXES, [(True, "qwen3_moe"), (False, "llama")])
 ]
 
 

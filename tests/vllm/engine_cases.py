@@ -46,11 +46,12 @@ class Gaps(toy.Recorder):
 
 
 def learned(kind, lora_rank=0, strategy="naive", **sampler):
-    """Under LoRA the output layer stays frozen, so it starts with larger weights."""
+    """Under LoRA the output layer stays frozen, so it starts with larger weights, and the run is longer."""
     model = test_learning.word_model(0, **engine.SHAPE)
-    model.lm_head.weight.data *= 12 if lora_rank else 1
+    model.lm_head.weight.data *= 8 if lora_rank else 1
     settings = {"strategy": toy.strategy_named(strategy, seed=0), "model": model, "lora_rank": lora_rank}
-    return test_learning.accuracies(kind, 0, *test_learning.RATE_AND_STEPS[kind], **settings | sampler)
+    lr, steps = test_learning.RATE_AND_STEPS[kind]
+    return test_learning.accuracies(kind, 0, lr, steps + 60 * bool(lora_rank), **settings | sampler)
 
 
 @contextmanager
