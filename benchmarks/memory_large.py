@@ -11,7 +11,7 @@ from transformers import LlamaConfig, Qwen2Config
 
 from coach.memory import estimate_memory
 
-CONFIGS = {  # the shapes of Llama 3.1 8B, Qwen2.5 7B and Llama 3.1 70B
+CONFIGS = {  # the shapes of Llama 3.1 8B, Qwen2.5 7B and 32B, and Llama 3.1 70B
     "8B": LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256),
     "7B": Qwen2Config(
         hidden_size=3584,
@@ -19,6 +19,14 @@ CONFIGS = {  # the shapes of Llama 3.1 8B, Qwen2.5 7B and Llama 3.1 70B
         num_hidden_layers=28,
         num_attention_heads=28,
         num_key_value_heads=4,
+        vocab_size=152064,
+    ),
+    "32B": Qwen2Config(
+        hidden_size=5120,
+        intermediate_size=27648,
+        num_hidden_layers=64,
+        num_attention_heads=40,
+        num_key_value_heads=8,
         vocab_size=152064,
     ),
     "70B": LlamaConfig(
@@ -32,6 +40,7 @@ CONFIGS = {  # the shapes of Llama 3.1 8B, Qwen2.5 7B and Llama 3.1 70B
 }
 QLORA = {"lora_rank": 16, "quantize": "nf4"}
 FSDP, GEMINI, ZERO2 = ({"strategy": name} for name in ("fsdp", "colossalai_gemini", "colossalai_zero2"))
+PADDLE = {"tensor_parallel": 8, "pipeline_parallel": 4}
 RUNS: list[tuple[str, str, int, dict[str, Any]]] = [
     ("8B", "sft", 1, QLORA),
     ("8B", "sft", 1, {"lora_rank": 16}),
@@ -42,6 +51,9 @@ RUNS: list[tuple[str, str, int, dict[str, Any]]] = [
     ("70B", "dpo", 32, FSDP),
     ("70B", "dpo", 8, FSDP | {"offload": True}),
     ("70B", "dpo", 8, FSDP | {"lora_rank": 16}),
+    *(("8B", "sft", 8, FSDP | {"row_tokens": 128000} | mesh) for mesh in ({}, {"context_parallel": 8})),
+    *(("32B", "grpo", 16, FSDP | mesh) for mesh in ({}, {"tensor_parallel": 4})),
+    *(("70B", "ppo", 64, FSDP | mesh) for mesh in ({}, {"tensor_parallel": 8}, PADDLE)),
 ]
 
 
@@ -57,9 +69,11 @@ def main() -> None:
             shared |= {"cache_tokens": 32768} if trainer in ("ppo", "grpo") else {}
             shared |= {"reward": [model]} if trainer == "ppo" else {}
             needs = estimate_memory(trainer, model, ranks=ranks, gpu_gib=80, **shared, **settings)
-            flags = " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in settings.items())
+            given = {name: value for name, value in settings.items() if name != "row_tokens"}
+            flags = " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in given.items())
+            rows = f", rows of {settings['row_tokens']:,} tokens" if "row_tokens" in settings else ""
             cells = f"{needs.device_bytes / 2**30:.0f} | {needs.host_bytes / 2**30:.0f}"
-            print(f"| {size} {trainer.upper()} | {ranks} | `{flags}` | {cells} |")
+            print(f"| {size} {trainer.upper()}{rows} | {ranks} | `{flags}` | {cells} |")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def rank_main(folder: str, axis: str, size: str) -> None:
 
     _, algorithm, tokens, own = RUNS[axis]
     rows = [" ".join(f"w{2 + row + word}" for word in range(tokens)) for row in range(8)]
-    settings = {"pretrain": f"{folder}/model", "data": rows, "output": f"{folder}/{axis}-{size}", "max_steps": 2}
+    settings: Any = {"pretrain": f"{folder}/model", "data": rows, "output": f"{folder}/{axis}-{size}", "max_steps": 2}
     settings |= {"strategy": "fsdp", "precision": "fp32", "gradient_checkpointing": False, "report": False}
     settings |= {"reward": lambda completion_ids: list(map(sum, completion_ids))} if algorithm == "grpo" else {}
     settings |= own | {f"{axis}_parallel": int(size)}
@@ -72,7 +72,7 @@ def rank_main(folder: str, axis: str, size: str) -> None:
     coach.train(algorithm, **settings)
     moment = {"context": "backward", "tensor": "collect", "pipeline": "step"}[axis]
     part = seen[moment] - (seen["forward"] if axis == "context" else start)
-    result = [part, status_gib("self", "VmHWM"), seen["dry run"]]
+    result = [part, status_gib("self", "VmHWM"), seen.get("dry run", 0)]  # rank 0 prints it
     Path(folder, f"{axis}-{size}-{os.environ['RANK']}.json").write_text(json.dumps(result))
 
 

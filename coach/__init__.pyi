@@ -30,6 +30,9 @@ class _Common(TypedDict, total=False):
     callback: str | Sequence[str]
     callback_args: dict[str, dict[str, Any]]
     strategy: Literal["auto", "naive", "ddp", "colossalai_gemini", "colossalai_zero2", "fsdp"]
+    context_parallel: int
+    tensor_parallel: int
+    pipeline_parallel: int
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     seed: int
     initial_scale: float | None

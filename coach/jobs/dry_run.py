@@ -271,18 +271,14 @@ def _remedies(estimate: RunEstimate) -> Iterator[str]:
                     return f"  {' '.join(gpus + _flags(changes))}   ({_for_each_rank(other)})"
         return None
 
-    found = [first(machine, {}, free | offload)]
-    found.append(next(filter(None, (first(machine, mesh, free) for mesh in _meshes(machine.ranks, settings))), None))
-    found += [first(machine, fixed, free | offload) for fixed in (lora, qlora)]
+    def simplest(where: Machine, meshes: Sequence[dict[str, Any]]) -> str | None:
+        return next(filter(None, (first(where, mesh, free) for mesh in meshes)), None)
+
+    split = simplest(machine, _meshes(machine.ranks, settings))
+    found = [first(machine, {}, free | offload), split, *(first(machine, own, free | offload) for own in (lora, qlora))]
     larger = (replace(machine, ranks=machine.ranks * 2**power) for power in range(1, 8) if machine.gpu_bytes)
-    found.append(
-        next(
-            filter(
-                None, (first(where, mesh, free) for where in larger for mesh in ({}, *_meshes(where.ranks, settings)))
-            ),
-            None,
-        )
-    )
+    with_more = (simplest(where, [{}] if split else [{}, *_meshes(where.ranks, settings)]) for where in larger)
+    found.append(next(filter(None, with_more), None))
     yield from dict.fromkeys(filter(None, found))
 
 

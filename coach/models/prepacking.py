@@ -96,7 +96,7 @@ def library_for(dtype: torch.dtype) -> str | None:
 
 def _join(layers: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]]:
     """The layers all have a bias, or none has."""
-    sizes = [layer.out_features for layer in layers]
+    sizes = [len(layer.weight) for layer in layers]
     product = _prepack(torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight)
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
     return lambda x: product(x, bias).split_with_sizes(sizes, -1) if len(sizes) > 1 else (product(x, bias),)

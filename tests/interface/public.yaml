@@ -129,7 +129,7 @@ python:
     - Request
     - Response(id, ids, log_probs, finished, version)
   coach.strategies:
-    - "{Naive,DDP,FSDP}Strategy(*, offload=False)"
+    - "{Naive,DDP,FSDP}Strategy(*, offload=False, context_parallel=1, tensor_parallel=1, pipeline_parallel=1)"
     - ColossalAIStrategy(stage=3, placement_policy="cuda", *, initial_scale=None, offload=False)
     - StrategyConfig(*, strategy="auto", precision="auto", seed=42)
     - make_strategy(config)
@@ -211,6 +211,7 @@ flags:
      lora_train_tokens: null, quantize: null, adapter_only: false,
      save_steps: 100, save_minutes: 10, keep_checkpoints: 2, callback: [], callback_args: {},
      strategy: auto, initial_scale: null, deterministic: false, tf32: false, compile: auto, gradient_checkpointing: null,
+     context_parallel: 1, tensor_parallel: 1, pipeline_parallel: 1,
      offload: false, offload_parts: [], dry_run: false, dry_run_ranks: null, dry_run_gpu_gib: null, check_memory: true}
   sft rm dpo kto ppo grpo trpa distill: {eval_data: [], resume_from: null}
   sft rm dpo kto distill data: {data: required}

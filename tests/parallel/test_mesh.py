@@ -1,15 +1,17 @@
 """Checkpoints between meshes, the axes and shards, and the meshes that are refused."""
 
 import json
+import re
 from typing import get_args
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from coach import CoachError
 from coach.config.strategy import SPLITTING, StrategyName
+from coach.jobs.dry_run import verdict
 from coach.memory import estimate_memory
 from coach.strategies import DDPStrategy, FSDPStrategy
 from coach.strategies.base import STRATEGIES
@@ -155,3 +157,18 @@ def test_the_settings_name_the_strategies_of_the_table():
     """They repeat this much of it, since they import no torch."""
     assert set(get_args(StrategyName)) == {"auto", *STRATEGIES}
     assert set(SPLITTING) == {name for name, entry in STRATEGIES.items() if entry.engine.splits_weights}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "mesh"),
+    [
+        ("sft", {"row_tokens": 128000}, "--context_parallel 2 "),
+        ("grpo", {"ranks": 16, "gpu_gib": 20}, "--tensor_parallel "),
+    ],
+)
+def test_the_dry_run_names_the_simplest_mesh_that_fits(tmp_path, algorithm, settings, mesh):
+    LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256).save_pretrained(tmp_path)
+    [line] = re.findall(
+        ".*_parallel .*GiB.*", verdict(estimate_memory(algorithm, tmp_path, **{"ranks": 8, "gpu_gib": 80} | settings))
+    )
+    assert line.count("_parallel") == 1 and mesh in line
