@@ -20,7 +20,7 @@ RANKS ?= $(shell $(BIN)/python -c "import torch; print(1 if torch.cuda.device_co
 HAS_PACKAGES := import importlib.util, sys; \
 	sys.exit(not all(map(importlib.util.find_spec, "torch transformers jsonargparse loralib psutil pytest".split())))
 
-.PHONY: bench demo test test-gpu test-slow test-slurm test-vllm lint browser
+.PHONY: bench demo test test-gpu test-integrations test-slow test-slurm test-vllm lint browser
 
 demo: $(READY)
 	$(BIN)/torchrun --standalone --local_addr 127.0.0.1 --nproc_per_node $(RANKS) \
@@ -46,6 +46,10 @@ test-slurm: $(DEV_READY)
 	@command -v slurmctld >/dev/null && [ "$$(id -u)" = 0 ] || \
 		{ echo "run as root, after: apt-get install slurmctld slurmd slurm-client munge iproute2"; exit 1; }
 	$(BIN)/pytest -m slow tests/test_slurm.py
+
+test-integrations: $(DEV_READY)
+	$(INSTALL) --requirement requirements-integrations.txt
+	$(BIN)/pytest -m "" tests/test_integrations.py
 
 test-vllm: $(VLLM)/.ready
 	$(VLLM)/bin/python -m pytest -m slow tests/vllm --durations 10

@@ -88,10 +88,11 @@ def measure(folder: str, axis: str, size: int) -> list[float]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        (writer := Process(target=write_model, args=(Path(folder, "model"), "0.1B"))).start()
-        writer.join()
         print("| Axis | Part | One process | Size 2 | Share | Peak | Dry run | Off by |", "|---" * 8 + "|", sep="\n")
         for axis, (name, *_) in RUNS.items():
+            size = "0.4B" if axis == "pipeline" else "0.1B"  # two stages both have the tied embedding
+            (writer := Process(target=write_model, args=(Path(folder, "model"), size))).start()
+            writer.join()
             (whole, *_), (part, peak, estimate) = measure(folder, axis, 1), measure(folder, axis, 2)
             cells = " | ".join(f"{value:.2f}" for value in (whole, part, part / whole, peak, estimate))
             print(f"| `{axis}_parallel` | {name} | {cells} | {estimate / peak - 1:+.0%} |", flush=True)

@@ -63,6 +63,8 @@ class _Common(TypedDict, total=False):
     batch_size: int
     max_steps: int | None
     epochs: float | None
+    streaming: bool
+    shuffle_buffer: int
     micro_batch_tokens: int | None
     max_grad_norm: float
     lr_schedule: Literal["constant", "linear", "cosine", "exponential", "noam"]
@@ -93,6 +95,8 @@ class _Common(TypedDict, total=False):
     data: Data | None
     eval_data: Data | None
     resume_from: _Path | None
+    push_to_hub: str | None
+    hub_public: bool
 
 class _Online(_Common, total=False):
     stall_timeout: float | None
@@ -106,6 +110,7 @@ class _Online(_Common, total=False):
     temperature: float
     top_k: int | None
     top_p: float
+    min_p: float
     repetition_penalty: float
     stop_token_ids: int | Sequence[int]
     stop_strings: str | Sequence[str]
@@ -129,13 +134,13 @@ class _Online(_Common, total=False):
     importance_sampling_cap: float
     eval_samples: int
     eval_greedy: bool
+    log_rollouts: int
     env: _Code | None
     env_args: dict[str, Any]
     reward: _Code | _Path | Sequence[_Code | _Path] | None
     reward_weights: float | Sequence[float]
     reward_label: str | None
     sampler_ranks: int
-    reference: _Path | Module | None
 
 class _SFT(_Common, total=False):
     action_weight: float
@@ -145,7 +150,9 @@ class _RewardModeling(_Common, total=False):
 
 class _DPO(_Common, total=False):
     beta: float
-    loss: Literal["sigmoid", "hinge", "ipo"]
+    loss: Literal["sigmoid", "hinge", "ipo", "orpo", "simpo"]
+    simpo_beta: float
+    simpo_gamma: float
     label_smoothing: float
     sft_coef: float
     sft_reduction: Literal["mean", "sum"]
@@ -177,6 +184,7 @@ class _PPO(_Online, total=False):
     critic_lr: float | None
     critic_weight_decay: float | None
     critic_gradient_checkpointing: bool | None
+    reference: _Path | Module | None
     ptx_data: Data | None
 
 class _GRPO(_Online, total=False):
@@ -188,9 +196,13 @@ class _GRPO(_Online, total=False):
     loss_average: Literal["token", "response", "constant"]
     eps_clip: float
     eps_clip_high: float | None
+    dual_clip: float | None
     kl_coef: float
     kl_form: Literal["low_var_kl", "kl", "abs", "mse"]
+    ref_sync_steps: int | None
+    ref_sync_alpha: float
     entropy_coef: float
+    reference: _Path | Module | None
 
 class _TRPA(_Online, total=False):
     leave_out_truncated: bool
@@ -200,6 +212,20 @@ class _TRPA(_Online, total=False):
     anisotropy: float
     tr_kl_coef: float
     levels: Literal["auto", "rule", "order"]
+    reference: _Path | Module | None
+
+class _OnlineDPO(_Online, total=False):
+    leave_out_truncated: bool
+    replace_equal_groups: bool
+    replace_rounds: int
+    beta: float
+    reference: _Path | Module | None
+
+class _RejectionSampling(_Online, total=False):
+    leave_out_truncated: bool
+    replace_equal_groups: bool
+    replace_rounds: int
+    min_reward: float | None
 
 class _Distill(_Common, total=False):
     max_new_tokens: int | None
@@ -208,6 +234,7 @@ class _Distill(_Common, total=False):
     temperature: float
     top_k: int | None
     top_p: float
+    min_p: float
     repetition_penalty: float
     stop_token_ids: int | Sequence[int]
     stop_strings: str | Sequence[str]
@@ -222,7 +249,9 @@ class _Distill(_Common, total=False):
     beta: float
     teacher: _Path | Module | None
 
-class _Any(_SFT, _RewardModeling, _DPO, _KTO, _PPO, _GRPO, _TRPA, _Distill, total=False): ...
+class _Any(
+    _SFT, _RewardModeling, _DPO, _KTO, _PPO, _GRPO, _TRPA, _OnlineDPO, _RejectionSampling, _Distill, total=False
+): ...
 
 @overload
 def train(algorithm: Literal["sft"], /, **keywords: Unpack[_SFT]) -> Run: ...
@@ -238,6 +267,10 @@ def train(algorithm: Literal["ppo"], /, **keywords: Unpack[_PPO]) -> Run: ...
 def train(algorithm: Literal["grpo"], /, **keywords: Unpack[_GRPO]) -> Run: ...
 @overload
 def train(algorithm: Literal["trpa"], /, **keywords: Unpack[_TRPA]) -> Run: ...
+@overload
+def train(algorithm: Literal["online_dpo"], /, **keywords: Unpack[_OnlineDPO]) -> Run: ...
+@overload
+def train(algorithm: Literal["rejection_sampling"], /, **keywords: Unpack[_RejectionSampling]) -> Run: ...
 @overload
 def train(algorithm: Literal["distill"], /, **keywords: Unpack[_Distill]) -> Run: ...
 @overload

@@ -149,6 +149,10 @@ class Experience(Batch):
     def __len__(self) -> int:
         return len(self.rollouts)
 
+    def by_prompt(self) -> list[list[Rollout]]:
+        """The rollouts of each prompt."""
+        return [list(group) for _, group in groupby(self.rollouts, key=lambda rollout: rollout.sample.draw)]
+
     def per_token(self, of: Callable[[Rollout], Tensor | float | None]) -> Tensor:
         """[tokens] What `of` gives for each rollout, end to end. One number stands for each of a rollout's tokens."""
         values = (torch.as_tensor(of(rollout), dtype=torch.float32) for rollout in self.rollouts)

@@ -13,12 +13,24 @@ def ratios(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
 
 
 def clipped_loss(
-    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, eps_clip: float, eps_clip_high: float | None = None
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    eps_clip: float,
+    eps_clip_high: float | None = None,
+    dual_clip: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """max(-A * ratio, -A * clip(ratio, 1 - eps_clip, 1 + eps_clip_high)), and where the clipped side is the larger."""
+    """max(-A * ratio, -A * clip(ratio, 1 - eps_clip, 1 + eps_clip_high)), and where it is clipped.
+
+    Where A is negative, `dual_clip` bounds the ratio from above.
+    """
     ratio = ratios(log_probs, old_log_probs)
     free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - eps_clip, 1 + (eps_clip_high or eps_clip))
-    return torch.where(clipped > free, clipped, free), clipped > free
+    loss, is_clipped = torch.where(clipped > free, clipped, free), clipped > free
+    if dual_clip is None:
+        return loss, is_clipped
+    above = (advantages < 0) & (ratio > dual_clip)
+    return torch.where(above, -advantages * dual_clip, loss), is_clipped | above
 
 
 def kl_estimate(log_probs: Tensor, other_log_probs: Tensor, form: str = "low_var_kl") -> Tensor:

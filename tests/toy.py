@@ -16,6 +16,8 @@ from coach.strategies.prepared import PreparedOptimizer
 from tests.tiny import VOCAB, tiny_model
 
 ONLINE = ["ppo", "grpo", "trpa"]
+REWARDED = [*ONLINE, "online_dpo", "rejection_sampling"]
+"""With the online algorithms that have no trainer class."""
 TRAINERS = [*ONLINE, "sft", "rm", "dpo"]
 TRAINER_OF = {"grpo": trainers.GRPOTrainer, "trpa": trainers.TRPATrainer}
 COLOSSAL = ["colossalai_gemini", "colossalai_zero2"]

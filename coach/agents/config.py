@@ -12,7 +12,7 @@ from coach.errors import CoachError
 
 _SFT_LR, _MAX_ROUNDS = 2e-5, 1000
 _SFT = ("sft_batch_size", "sft_lr_schedule", "sft_warmup_ratio", "sft_eval_epochs")
-_STEP_PAIRS = ("step_threshold", "length_rule", "num_samples", "do_sample", "temperature", "top_k", "top_p")
+_STEP_PAIRS = ("step_threshold", "length_rule", "num_samples", "do_sample", "temperature", "top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +110,9 @@ class IPRConfig(DPOConfig, EpisodeConfig, ModelConfig, OptimizerConfig):
         self.check_within(0, MAX_EPOCHS, "sft_epochs")
         self.check_within(0, _MAX_ROUNDS, "rounds")
         self.check_positive("sft_eval_epochs")
-        self.refuse("in an agent pipeline", "eval_steps", "columns", "prompt_file", "max_prompt_length")
+        self.refuse("in an agent pipeline", "eval_steps", "columns", "prompt_file", "max_prompt_length", "streaming")
+        if self.loss in ("orpo", "simpo"):
+            raise CoachError(f"IPR's loss compares with a reference, so it cannot be {self.loss}")
         self.refuse("in an agent pipeline, whose stages read each other's models", "export_dtype", "adapter_only")
         if not self.sft_epochs:
             unused = _SFT if self.sft_lr == _SFT_LR else ("sft_lr", *_SFT)  # older runs' configs state that rate

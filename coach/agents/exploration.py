@@ -21,7 +21,7 @@ from coach.strategies.prepared import PreparedModel
 CHUNK = 1024
 """How many episodes are in memory with their tokens at one time."""
 
-_GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": None, "top_p": 1.0}
+_GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": None, "top_p": 1.0, "min_p": 0.0}
 
 Play = Callable[[Sequence[Start]], list[Trajectory]]
 """Plays each start to its end. Every rank calls it alike, and gets them all."""

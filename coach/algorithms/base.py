@@ -142,6 +142,9 @@ class Algorithm(ABC, Generic[C]):
     def check_length(self, steps: int) -> None:
         """Refuse a run of so many steps if it could not do its job."""
 
+    def end_step(self) -> None:
+        """Called after each step's last update, before its evaluation. `trainer.step` counts that step."""
+
     def finish(self) -> None:
         """Called after the last step, before its checkpoint and the export. Not after a signal."""
 
@@ -162,6 +165,10 @@ class Algorithm(ABC, Generic[C]):
         """The next rows of `extra_data`, or none if the run was given none. An evaluation gets the first rows."""
         stream = self.trainer.source.streams.get(name)
         return [] if stream is None else [stream.rows[number] for number in stream.take(count)]
+
+    def sync_reference(self, alpha: float = 1.0) -> None:
+        """Make the reference `alpha` of the policy as it is now, and the rest of itself. Checkpoints then hold it."""
+        self.trainer.frozen["reference"].follow(alpha)
 
     def log(self, **metrics: float) -> None:
         """Add to the metrics of this update. A step's are the means over its updates."""

@@ -1,7 +1,7 @@
-"""Group relative policy optimisation (arXiv 2402.03300). DAPO, Dr. GRPO and RLOO are settings of it."""
+"""Group relative policy optimisation (arXiv 2402.03300). DAPO, Dr. GRPO, RLOO and REINFORCE++ are settings of it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -33,7 +33,8 @@ class GRPOConfig(GroupConfig):
 
     advantage: str = "grpo"
     """From a group's scores to their advantages: grpo (less the mean, over the deviation), dr_grpo (less the mean),
-    rloo (less the mean of the others), or file.py:function."""
+    rloo (less the mean of the others), or file.py:function. reinforce_pp (less each token's remaining KL) and
+    reinforce_pp_baseline (less the mean) are then standardised over the step's tokens."""
 
     policy_loss: str = "clipped"
     """The loss on a response's tokens: clipped (PPO's), or file.py:function."""
@@ -48,11 +49,20 @@ class GRPOConfig(GroupConfig):
     eps_clip_high: float | None = None
     """The same for a rising ratio alone. DAPO has 0.28. By default, eps_clip."""
 
+    dual_clip: float | None = None
+    """Where the advantage is negative, the gradient also stops at a probability ratio above this, such as 3."""
+
     kl_coef: float = 0.001
     """The weight of the KL to the reference in the loss. With 0, no reference is loaded."""
 
     kl_form: Literal["low_var_kl", "kl", "abs", "mse"] = "low_var_kl"
     """With u = log pi_ref - log pi for a token: e^u - u - 1, -u, |u|, or u^2 / 2."""
+
+    ref_sync_steps: int | None = None
+    """Move the reference toward the policy every so many steps. By default it stays as it is."""
+
+    ref_sync_alpha: float = 1.0
+    """The policy's share in the reference after such a move."""
 
     entropy_coef: float = 0.0
     """The weight of the policy's entropy, which is taken off the loss."""
@@ -61,12 +71,26 @@ class GRPOConfig(GroupConfig):
         super().__post_init__()
         self.check_at_least(0, "kl_coef", "entropy_coef")
         self.check_positive("eps_clip", "eps_clip_high")
+        self.check_at_least(1, "ref_sync_steps")
+        self.check_positive("ref_sync_alpha")
+        self.check_within(0, 1, "ref_sync_alpha")
+        self.check_at_least(1 + (self.eps_clip_high or self.eps_clip), "dual_clip")
         if not self.kl_coef:
-            self.refuse("with a kl_coef of 0", "kl_form")
+            self.refuse("with a kl_coef of 0", "kl_form", "ref_sync_steps")
+        if not self.ref_sync_steps:
+            self.refuse("without ref_sync_steps", "ref_sync_alpha")
+        if not self.compares_samples:
+            self.refuse("on reinforce_pp, which compares all of a step's tokens", "kl_form", "replace_equal_groups")
+        if self.policy_loss != "clipped":
+            self.refuse("on a policy_loss of your own", "dual_clip", advice="clip in it")
         if self.policy_loss != "clipped" and (self.is_set("eps_clip") or self.eps_clip_high):
             raise CoachError("eps_clip and eps_clip_high have no effect on a policy_loss of your own: clip in it")
         if self.loss_average == "constant" and not self.max_new_tokens:
             raise CoachError("loss_average constant divides by max_new_tokens: set that")
+
+    @property
+    def compares_samples(self) -> bool:
+        return self.advantage != "reinforce_pp"
 
 
 # From the rewards of one prompt's responses to their advantages. All are [responses].
@@ -89,7 +113,13 @@ def rloo(rewards: Tensor) -> Tensor:
     return dr_grpo(rewards) * len(rewards) / max(1, len(rewards) - 1)
 
 
-ADVANTAGES = {"grpo": grpo, "dr_grpo": dr_grpo, "rloo": rloo}
+ADVANTAGES: dict[str, Callable[[Tensor], Tensor]] = {
+    "grpo": grpo,
+    "dr_grpo": dr_grpo,
+    "rloo": rloo,
+    "reinforce_pp": torch.clone,
+    "reinforce_pp_baseline": dr_grpo,
+}
 
 
 class GRPO(OnlineAlgorithm[GRPOConfig]):
@@ -97,13 +127,15 @@ class GRPO(OnlineAlgorithm[GRPOConfig]):
 
     models = {"actor": Trained(), "reference": Frozen()}
     lr = 1e-5
-    off_policy_settings = ("eps_clip", "eps_clip_high")
+    off_policy_settings = ("eps_clip", "eps_clip_high", "dual_clip")
 
     def __init__(self, config: GRPOConfig) -> None:
         super().__init__(config)
         self.needs_reference = config.kl_coef > 0
         # In a step's only update the policy is still the old policy, so that update's forward pass gives both.
-        self.needs_old_log_probs = not config.has_one_update()
+        self.needs_old_log_probs = not config.has_one_update() or (self.needs_reference and not config.compares_samples)
+        self._kl_coef = config.kl_coef * config.compares_samples
+        """That in the loss. REINFORCE++ has the KL in the reward."""
         self._advantage = load_function("advantage", config.advantage, ADVANTAGES)
         self._policy_loss = load_function("policy_loss", config.policy_loss, {"clipped": clipped_loss})
 
@@ -113,6 +145,22 @@ class GRPO(OnlineAlgorithm[GRPOConfig]):
         for group in by_prompt(samples):
             advantages |= zip(map(id, group), self.group_advantages(list(map(self.reward, group))), strict=True)
         return (rollout.with_advantage(advantages[id(rollout.sample)]) for rollout in experience.rollouts)
+
+    def prepare(self, rollouts: list[Rollout]) -> list[Rollout]:
+        if self.config.advantage not in ("reinforce_pp", "reinforce_pp_baseline"):
+            return rollouts
+        penalty = self.config.kl_coef - self._kl_coef
+        returns = [one.advantages - penalty * one.log_ratios.flip(0).cumsum(0).flip(0) for one in rollouts]
+        standardised = grpo(torch.cat(returns).double()).float().split(list(map(len, returns)))
+        return [replace(one, advantages=own) for one, own in zip(rollouts, standardised, strict=True)]
+
+    def end_step(self) -> None:
+        if self.config.ref_sync_steps and self.trainer.step % self.config.ref_sync_steps == 0:
+            self.sync_reference(self.config.ref_sync_alpha)
+
+    def check_length(self, steps: int) -> None:
+        if self.config.ref_sync_steps:
+            self.trainer.frozen["reference"].check_following(self.config.ref_sync_alpha)
 
     def objectives(self, batch: Experience) -> Iterator[Objective]:
         config, tokens, on_policy = self.config, batch.tokens, not self.needs_old_log_probs
@@ -131,11 +179,11 @@ class GRPO(OnlineAlgorithm[GRPOConfig]):
             losses, logged = {}, {"ratio": ratios(log_probs, old)}
             if self._policy_loss is clipped_loss:
                 losses["policy_loss"], logged["clipped_share"] = clipped_loss(
-                    log_probs, old, advantages, config.eps_clip, config.eps_clip_high
+                    log_probs, old, advantages, config.eps_clip, config.eps_clip_high, config.dual_clip
                 )
             else:
                 losses["policy_loss"] = self._custom_loss(rows, log_probs, old, advantages)
-            if config.kl_coef:
+            if self._kl_coef:
                 losses["kl_loss"] = kl_estimate(log_probs, reference, config.kl_form)
             if entropy is not None and config.entropy_coef:
                 losses["entropy_loss"] = -entropy
@@ -144,7 +192,7 @@ class GRPO(OnlineAlgorithm[GRPOConfig]):
             return {name: weights * values for name, values in losses.items()} | logged
 
         counts = {"token": tokens, "response": len(batch), "constant": len(batch) * (config.max_new_tokens or 0)}
-        coefficients = {"policy_loss": 1.0, "kl_loss": config.kl_coef, "entropy_loss": config.entropy_coef}
+        coefficients = {"policy_loss": 1.0, "kl_loss": self._kl_coef, "entropy_loss": config.entropy_coef}
         terms = {name: Term(counts[config.loss_average], value) for name, value in coefficients.items() if value}
         terms |= {"ratio": Term(tokens, 0)}
         terms |= {"clipped_share": Term(tokens, 0)} if self._policy_loss is clipped_loss else {}
@@ -162,7 +210,7 @@ class GRPO(OnlineAlgorithm[GRPOConfig]):
 
     def learns_from_ties(self, samples: Sequence[Sample]) -> bool:
         built_in = self._policy_loss is clipped_loss and self._advantage in ADVANTAGES.values()
-        return not built_in or bool(self.config.entropy_coef)
+        return not (built_in and self.config.compares_samples) or bool(self.config.entropy_coef)
 
     # A user's functions.
 

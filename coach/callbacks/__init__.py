@@ -2,6 +2,6 @@
 
 from coach.callbacks.base import Callback
 from coach.callbacks.optional import EarlyStopping, PerformanceEvaluator, SaveCheckpoint
-from coach.callbacks.weights_and_biases import WeightsAndBiases
+from coach.callbacks.trackers import MLflow, WeightsAndBiases
 
-__all__ = ["Callback", "EarlyStopping", "PerformanceEvaluator", "SaveCheckpoint", "WeightsAndBiases"]
+__all__ = ["Callback", "EarlyStopping", "MLflow", "PerformanceEvaluator", "SaveCheckpoint", "WeightsAndBiases"]

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from coach.callbacks.base import Callback
 from coach.callbacks.logs import say
-from coach.callbacks.weights_and_biases import WeightsAndBiases
+from coach.callbacks.trackers import MLflow, WeightsAndBiases
 from coach.config.training import CallbackConfig, class_name
 from coach.data import Group
 from coach.errors import CoachError
@@ -240,7 +240,9 @@ class PerformanceEvaluator(Callback):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-BUILT_IN = {kind.__name__: kind for kind in (EarlyStopping, PerformanceEvaluator, SaveCheckpoint, WeightsAndBiases)}
+BUILT_IN = {
+    kind.__name__: kind for kind in (EarlyStopping, MLflow, PerformanceEvaluator, SaveCheckpoint, WeightsAndBiases)
+}
 
 
 def load_callbacks(config: CallbackConfig) -> list[Callback]:

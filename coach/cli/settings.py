@@ -33,7 +33,7 @@ class InferenceCommand(SamplingConfig, SourceConfig):
         self.check_positive("timeout")
         self.refuse("outside training", "eval_ratio", advice="put the rows to use in a file of their own")
         if self.greedy:
-            self.refuse("when the likeliest token is always taken", "top_k", "top_p")
+            self.refuse("when the likeliest token is always taken", "top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,6 +38,9 @@ class SamplingConfig(DataConfig):
     top_p: float = 1.0
     """Draw among the fewest likeliest tokens whose probabilities add up to this."""
 
+    min_p: float = 0.0
+    """Draw among the tokens that are at least this share as likely as the likeliest. It applies before those two."""
+
     repetition_penalty: float = 1.0
     """Above 1, lowers the logits of the tokens in the prompt and in the response so far."""
 
@@ -76,7 +79,7 @@ class SamplingConfig(DataConfig):
         self.check_at_least(1, "max_new_tokens", "num_samples", "cache_tokens")
         self.check_within(1, MAX_SAMPLES, "num_samples")
         self.check_at_least(0, "temperature", "top_k")
-        self.check_within(0, 1, "top_p")
+        self.check_within(0, 1, "top_p", "min_p")
         self.check_positive("top_p", "repetition_penalty")
         if "" in self.stop_strings:
             raise CoachError("an empty stop string would end every response at once")
@@ -158,7 +161,8 @@ class RewardConfig(ScoringConfig):
     """The reward."""
 
     reward: list[str] = field(default_factory=list)
-    """One or more rewards: a reward model or classifier (hub name or folder), file.py:function, kk, gsm8k or math."""
+    """One or more rewards: a reward model or classifier (hub name or folder), file.py:function, or the rule kk, gsm8k,
+    math or reasoning_gym."""
 
     reward_weights: list[float] = field(default_factory=list)
     """A weight for each reward. By default, all 1."""
@@ -184,7 +188,7 @@ class EnvironmentConfig(Config):
     """The environment."""
 
     env: str | None = None
-    """What the agent acts in: sql, shop, textworld, tools, or file.py:Class."""
+    """What the agent acts in: sql, shop, textworld, tools, openenv, or file.py:Class."""
 
     env_args: dict[str, Any] = field(default_factory=dict)
     """The keywords that the environment is built with."""

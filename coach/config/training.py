@@ -35,6 +35,13 @@ class TrainConfig(DataConfig, ExportConfig):
     epochs: float | None = None
     """Passes over the data, if there is no max_steps. By default, 1."""
 
+    streaming: bool = False
+    """Read the data as it is needed, and again from its start when it ends. It takes max_steps. A source's proportion
+    is then its weight in the mix."""
+
+    shuffle_buffer: int = 10_000
+    """With streaming: how many rows are shuffled at a time."""
+
     micro_batch_tokens: int | None = None
     """The most tokens in one forward pass. A longer row goes alone. By default the fastest size that fits. It changes
     memory, speed and rounding only."""
@@ -83,6 +90,11 @@ class TrainConfig(DataConfig, ExportConfig):
         self.check_within(0, 1, "warmup_ratio", "min_lr_ratio")
         self.check_positive("epochs")
         self.check_within(0, MAX_EPOCHS, "epochs")
+        self.check_within(1, 10**8, "shuffle_buffer")
+        if not self.streaming and self.shuffle_buffer != TrainConfig.shuffle_buffer:
+            self.refuse("without streaming", "shuffle_buffer")
+        if self.streaming and (not self.max_steps or self.max_rows or self.eval_ratio):
+            raise CoachError("a stream has no known length: give max_steps, and neither max_rows nor eval_ratio")
         for first, second in (("max_steps", "epochs"), ("warmup_steps", "warmup_ratio")):
             if getattr(self, first) and getattr(self, second):
                 raise CoachError(f"{first} and {second} are both given: keep one")
@@ -145,13 +157,16 @@ class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
     eval_greedy: bool = False
     """Evaluate on the likeliest tokens, and not on responses drawn as in training."""
 
+    log_rollouts: int = 4
+    """How many of each step's responses go into rollouts.jsonl: the best and the worst of its first prompts."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_at_least(1, "mini_batch_size", "ppo_epochs", "eval_samples")
         self.check_within(1, MAX_SAMPLES, "eval_samples")
         self.check_within(1, MAX_BATCH_SIZE, "mini_batch_size")
         self.check_within(1, 1000, "ppo_epochs")
-        self.check_at_least(0, "unfinished_penalty")
+        self.check_at_least(0, "unfinished_penalty", "log_rollouts")
         self.check_within(0, MAX_STALENESS, "max_staleness")
         self.check_at_least(1 if self.importance_sampling_cap else 0, "importance_sampling_cap")
         if self.sampler == "vllm" and self.repetition_penalty != 1 and self.importance_sampling_cap:
@@ -167,6 +182,11 @@ class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
         if self.eval_greedy and self.eval_samples > 1:
             raise CoachError("with eval_greedy all eval_samples would be the same: keep one of the two")
 
+    @property
+    def compares_samples(self) -> bool:
+        """Whether a prompt's responses teach only by how they differ."""
+        return False
+
     def has_one_update(self, batch_size: int | None = None) -> bool:
         """Whether a step of so many prompts, by default `batch_size`, is a single update."""
         return self.ppo_epochs == 1 and (batch_size or self.batch_size) * self.num_samples <= self.mini_batch_size
@@ -175,6 +195,8 @@ class OnlineConfig(TrainConfig, EpisodeConfig, ScoringConfig):
         """Refuse what has no effect with or without an environment, or without evaluations."""
         if not env:
             self.refuse_episode_settings("without an environment")
+        if env:
+            self.refuse("in an environment, which lists its tasks", "streaming")
         if env and self.unfinished_penalty:
             raise CoachError("unfinished_penalty is for single responses: for an episode, set limit_penalty")
         if not evaluates and (self.eval_greedy or self.eval_samples > 1):
@@ -208,13 +230,19 @@ class GroupConfig(OnlineConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_within(1, 10_000, "replace_rounds")
-        if self.num_samples < 2 or self.greedy or self.top_k == 1:
+        if self.compares_samples and (self.num_samples < 2 or self.greedy or self.top_k == 1 or self.min_p == 1):
             raise CoachError(
                 "a prompt's responses are compared with each other, so they must differ: set num_samples to 2 or more, "
                 "and sample at a temperature above 0. For a greedy evaluation, set eval_greedy"
             )
         if not self.replace_equal_groups:
             self.refuse("without replace_equal_groups", "replace_rounds")
+        elif self.streaming and self.max_staleness:
+            raise CoachError("a stream that is sampled ahead has no rows to replace others: drop replace_equal_groups")
+
+    @property
+    def compares_samples(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,8 +250,8 @@ class CallbackConfig(Config):
     """Callbacks."""
 
     callback: list[str] = field(default_factory=list)
-    """EarlyStopping, WeightsAndBiases, PerformanceEvaluator, SaveCheckpoint, or file.py:Class. They run in the order
-    given."""
+    """EarlyStopping, WeightsAndBiases, MLflow, PerformanceEvaluator, SaveCheckpoint, or file.py:Class. They run in the
+    order given."""
 
     callback_args: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Their arguments by the name of the class, such as '{EarlyStopping: {patience: 5}}'."""
@@ -246,6 +274,7 @@ FREE_ON_RESUME = frozenset(
         *("max_steps", "epochs", "eval_steps", "eval_data", "save_steps", "keep_checkpoints", "progress"),
         *("eval_samples", "eval_greedy", "report", "dry_run", "dry_run_ranks", "dry_run_gpu_gib", "check_memory"),
         *("callback", "callback_args", "save_minutes", "accept_changes", "export_dtype", "adapter_only"),
+        *("log_rollouts", "push_to_hub", "hub_public"),
         # They get a run past a failing reward or a slow environment.
         *("reward_timeout", "on_reward_error", "env_timeout", "stall_timeout", "reward_retries"),
         # They change speed, memory and rounding.

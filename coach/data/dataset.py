@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -19,6 +20,7 @@ from coach.data.layouts import RowParser
 from coach.data.preparing import GroupPreparer, Kind, Preparer, PromptPreparer
 from coach.data.pretokenized import groups_of_ids, is_id_pair
 from coach.data.rows import Prompt, Report, Rows, SourceItems, T, index_of
+from coach.data.streaming import RowStream, StreamedRows
 from coach.errors import CoachError
 from coach.keys import permutation
 
@@ -68,7 +70,7 @@ def load_groups(
 def natural_kind(data: Data, config: DataConfig) -> Kind:
     """What the first row of the data is best used as. A row with a label counts as supervised: SFT reads it too."""
     layouts = RowParser(config)
-    for where, value in inputs_of(data, "data")[0].records(config, layouts.is_column):
+    for where, value in inputs_of(data, "data", bool(_shuffle_buffer(config)))[0].records(config, layouts.is_column):
         if isinstance(value, Dropped):
             continue
         with naming(where):
@@ -91,18 +93,32 @@ def _load(data: Data, eval_data: Data | None, preparer: Preparer[T], seed: int) 
     elif ratio is not None and eval_data is not None:
         raise CoachError("eval_data and eval_ratio are both given: keep one")
     # Every name is looked up before any file is read, so that a misspelt one does not wait for a long one.
-    train_inputs, eval_inputs = _find_inputs(data, "data"), _find_inputs(eval_data, "eval_data")
-    train, evaluation = _mixed_rows(data, train_inputs, preparer, seed, ratio)
-    if eval_data is not None:
-        evaluation, _ = _mixed_rows(eval_data, eval_inputs, preparer, seed, None)
-        train = apart_from(train, evaluation)
+    buffer = _shuffle_buffer(preparer.config)
+    train_inputs, eval_inputs = _find_inputs(data, "data", bool(buffer)), _find_inputs(eval_data, "eval_data")
+    if buffer and not isinstance(data, StreamedRows):
+        if isinstance(data, Rows):
+            raise CoachError("these rows are loaded already: for streaming, pass their source")
+        evaluation = None if eval_data is None else _mixed_rows(eval_data, eval_inputs, preparer, seed, None)[0]
+        stream = RowStream(train_inputs, preparer, buffer, seed, partial(_without_prompts_of, evaluation))
+        _refuse_empty(f"the start of {', '.join(source.name for source in train_inputs)}", stream.first.report)
+        train: Rows[T] = StreamedRows(stream, train_inputs)
+    else:
+        train, evaluation = _mixed_rows(data, train_inputs, preparer, seed, ratio)
+        if eval_data is not None:
+            evaluation, _ = _mixed_rows(eval_data, eval_inputs, preparer, seed, None)
+            train = train if buffer else apart_from(train, evaluation)
     if train_inputs:
         _refuse_unused_settings(preparer.config, train.report + evaluation.report if evaluation else train.report)
     return train, evaluation
 
 
-def _find_inputs(data: Data | None, name: str) -> list[Input]:
-    return [] if data is None or isinstance(data, Rows) else inputs_of(data, name)
+def _shuffle_buffer(config: Any) -> int:
+    """Its size with streaming, and otherwise 0."""
+    return config.shuffle_buffer if getattr(config, "streaming", False) else 0
+
+
+def _find_inputs(data: Data | None, name: str, streaming: bool = False) -> list[Input]:
+    return [] if data is None or isinstance(data, Rows) else inputs_of(data, name, streaming)
 
 
 def _mixed_rows(
@@ -221,14 +237,20 @@ def _mix(
 
 def apart_from(train: Rows[T], evaluation: Rows[T]) -> Rows[T]:
     """`train` without the rows whose prompt `evaluation` has, which stays whole so that its figures mean the same."""
-    prompts = _same_prompts(np.concatenate([train.prompts, evaluation.prompts]))
-    if not (shared := np.isin(prompts[: len(train)], prompts[len(train) :])).any():
-        return train
-    if shared.all():
+    if not (kept := _without_prompts_of(evaluation, train)):
         raise CoachError(
             "eval_data has every prompt of data, so nothing is held out and nothing is left to train on: give "
             "eval_data other rows, or leave it out and set eval_ratio"
         )
+    return kept
+
+
+def _without_prompts_of(evaluation: Rows[T] | None, train: Rows[T]) -> Rows[T]:
+    if evaluation is None:
+        return train
+    prompts = _same_prompts(np.concatenate([train.prompts, evaluation.prompts]))
+    if not (shared := np.isin(prompts[: len(train)], prompts[len(train) :])).any():
+        return train
     report = train.report + Report(kept=-int(shared.sum()))
     report.drop(
         "its prompt is in eval_data", f"row {int(shared.argmax()) + 1} of those that were kept", int(shared.sum())

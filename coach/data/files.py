@@ -19,6 +19,8 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -68,32 +70,52 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in FORMATS else None
 
 
-def read_file(path: Path, config: DataConfig, is_column: Callable[[str], bool]) -> Iterator[Record]:
+@dataclass
+class Bookmark:
+    """A place in a source, after so many `rows`. Whoever takes rows counts them, and a reader sets `tell`."""
+
+    rows: int = 0
+    offset: Any = None
+    """What the reader needs to go there without reading those rows, if it can."""
+    size: int | None = None
+    """That of the file. Once it differs, only `rows` holds."""
+    tell: Callable[[], Any] | None = None
+
+    def state(self) -> dict[str, Any]:
+        """The keywords for a bookmark at the place that is reached."""
+        return {"rows": self.rows, "offset": self.tell() if self.tell else self.offset, "size": self.size}
+
+
+def read_file(
+    path: Path, config: DataConfig, is_column: Callable[[str], bool], bookmark: Bookmark | None = None
+) -> Iterator[Record]:
     """The rows of a file, one at a time. `is_column` tells a table's header from a title above it."""
+    bookmark = bookmark or Bookmark()
     if not (suffix := format_of(path)):
         raise CoachError(f"{path}: cannot tell the format: the name must end in {', '.join(FORMATS)}, or that and .gz")
     compressed = path.suffix.lower() == ".gz"
     opener: Callable[..., IO[Any]] = gzip.open if compressed else open
     encoding = "utf-8-sig" if codecs.lookup(config.encoding).name == "utf-8" else config.encoding
     try:
+        if (size := path.stat().st_size) != bookmark.size:
+            bookmark.offset, bookmark.size = None, size
         if compressed:
             _check_expansion(path)
         if suffix == ".parquet":
             from coach.data.parquet_files import read_parquet
 
             with opener(path, "rb") as file:
-                yield from _arrow_records(read_parquet(file, path), path, config)
+                yield from arrow_records(read_parquet(file, path, bookmark.rows), path, config, bookmark.rows)
             return
         # Bad bytes are let through as surrogates, so that the reader which meets them can name their line.
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             if suffix == ".txt":
-                yield from _without_long_gap(_read_text(file, path))
+                records = _read_text(file, path, bookmark)
             elif suffix in (".csv", ".tsv"):
-                yield from _without_long_gap(
-                    _read_table(file, path, is_column, usual="\t" if suffix == ".tsv" else ",")
-                )
+                records = _read_table(file, path, is_column, bookmark, usual="\t" if suffix == ".tsv" else ",")
             else:
-                yield from read_json(file, path)
+                records = read_json(file, path, bookmark)
+            yield from islice(_without_long_gap(records), 0 if bookmark.offset else bookmark.rows, None)
     except UnicodeError as error:
         raise CoachError(f"{path}: the file is not {config.encoding} ({error}): name its --encoding") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -111,12 +133,15 @@ def file_digest(path: Path) -> str:
 
 def read_dataset(dataset: Dataset, name: object, config: DataConfig) -> Iterator[Record]:
     """The rows of a `datasets.Dataset`, as its features decode them."""
-    return _arrow_records(dataset if dataset.format["type"] == "custom" else dataset.with_format(None), name, config)
+    return arrow_records(dataset if dataset.format["type"] == "custom" else dataset.with_format(None), name, config)
 
 
-def _read_text(file: IO[str], path: Path) -> Iterator[Record]:
-    name = str(path)
-    for number, line in enumerate(_lines(file, path), 1):
+def _read_text(file: IO[str], path: Path, bookmark: Bookmark) -> Iterator[Record]:
+    name, first, bookmark.tell = str(path), 1, file.tell
+    if bookmark.offset:
+        file.seek(bookmark.offset)
+        first += bookmark.rows
+    for number, line in enumerate(_lines(file, path, first), first):
         yield Record(place(name, number), line.removesuffix("\n") if line.strip() else Dropped("blank"))
 
 
@@ -144,11 +169,13 @@ def _without_long_gap(records: Iterable[Record]) -> Iterator[Record]:
         yield record
 
 
-def _arrow_records(rows: Iterable[dict[str, Any]], name: object, config: DataConfig) -> Iterator[Record]:
+def arrow_records(
+    rows: Iterable[dict[str, Any]], name: object, config: DataConfig, skipped: int = 0
+) -> Iterator[Record]:
     """Arrow gives every object of a column the keys of all the others, as nulls, which a template would print."""
     mapped = {fold(column) for part, column in config.columns.items() if part in _NESTED}
     name, nested = str(name), None
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(rows, skipped + 1):
         if nested is None:
             nested = [column for column in row if fold(column) in _NESTED or fold(column) in mapped]
         cleaned = {column: _without_nulls(row[column]) for column in nested if column in row}
@@ -174,16 +201,18 @@ def _check_decoded(text: str, path: Path, line: int) -> None:
         )
 
 
-def _lines(file: IO[str], path: Path) -> Iterator[str]:
+def _lines(file: IO[str], path: Path, first: int = 1) -> Iterator[str]:
     """The lines of a file, with their ends."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), first):
         _check_decoded(line, path, number)
         if len(line) > MAX_CHARACTERS:
             raise CoachError(f"{path}, line {number}: {TOO_LARGE}")
         yield line
 
 
-def _read_table(file: IO[str], path: Path, is_column: Callable[[str], bool], *, usual: str) -> Iterator[Record]:
+def _read_table(
+    file: IO[str], path: Path, is_column: Callable[[str], bool], bookmark: Bookmark, *, usual: str
+) -> Iterator[Record]:
     """The rows of a CSV or TSV file, as dicts of texts. `usual` is the delimiter that the file's suffix suggests."""
     rest = _lines(file, path)
     top = list(islice(rest, _HEADER_WITHIN))
@@ -193,15 +222,24 @@ def _read_table(file: IO[str], path: Path, is_column: Callable[[str], bool], *, 
     with naming(f"{path}, line 1"):
         check_columns(1 + max(map(top[0].count, _DELIMITERS)))
     start, delimiter = _find_header(top, path, is_column, usual)
-    for number in range(start):
+    for number in range(0 if bookmark.offset else start):
         yield Record(f"{path}, line {number + 1}", Dropped("above the header"))
     # A space at the start of a cell matters to a tokenizer, unless the header shows that it belongs to the delimiter.
     spaced = all(cell.startswith(" ") for cell in top[start].split(delimiter)[1:]) and delimiter in top[start]
-    reader = csv.reader(chain(top[start:], rest), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    rows_of = partial(csv.reader, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = rows_of(chain(top[start:], rest))
     where = f"{path}, line {start + 1}"
     try:
         header = _column_names(next(reader), where)
         name, number = str(path), 1
+        if bookmark.offset:
+            offset, number, start = bookmark.offset
+            file.seek(offset)
+            reader = rows_of(_lines(file, path, start + 1))
+        # The first lines were read ahead.
+        bookmark.tell = lambda: (
+            [file.tell(), number + 1, lines] if (lines := start + reader.line_num) >= len(top) else None
+        )
         where = place(name, number, start + reader.line_num + 1)
         for cells in reader:
             yield Record(where, _table_row(header, cells, where, delimiter))
@@ -281,23 +319,35 @@ def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicate_keys, parse_float=_Decimal)
 
 
-def read_json(file: IO[str], path: Path) -> Iterator[Record]:
+def read_json(file: IO[str], path: Path, bookmark: Bookmark | None = None) -> Iterator[Record]:
     """JSON Lines or a JSON list, whatever the suffix. Each top-level value is a row, or a list of rows."""
-    stream = _JsonStream(file, path)
-    while first := stream.peek():
-        if first != "[":
-            yield stream.row()
-            continue
-        stream.skip()
+    stream, in_list = _JsonStream(file, path), False
+
+    def rest_of_list(after_row: bool) -> Iterator[Record]:
         while stream.peek() not in ("]", ""):
-            yield stream.row()
-            if stream.peek() == ",":
+            if not after_row:
+                yield stream.row()
+            elif stream.peek() == ",":
                 stream.skip()
-            elif stream.peek() not in ("]", ""):
+            else:
                 raise CoachError(f"{stream.next_place()}: broken JSON: a comma is missing before this row")
+            after_row = not after_row
         if not stream.peek():
             raise CoachError(f"{stream.next_place()}: the file ends before its list does: it may have been cut off")
         stream.skip()
+
+    if bookmark:
+        bookmark.tell = lambda: [in_list, *stream.tell()]
+        if bookmark.offset:
+            in_list = bookmark.offset[0]
+            stream.seek(*bookmark.offset[1:])
+            yield from rest_of_list(after_row=True) if in_list else ()
+    while first := stream.peek():
+        if in_list := first == "[":
+            stream.skip()
+            yield from rest_of_list(after_row=False)
+        else:
+            yield stream.row()
 
 
 class _JsonStream:
@@ -308,6 +358,17 @@ class _JsonStream:
         self._text = ""
         self._pos = self._rows = 0
         self._line = 1
+        self._reads: list[tuple[int, int]] = []
+        """For each read that the window has text of: the file's offset before it, and the length of its text."""
+
+    def tell(self) -> list[int]:
+        """The arguments of `seek`."""
+        unread = len(self._text) - self._pos
+        return [self._reads[0][0], sum(length for _, length in self._reads) - unread, self._rows, self._line]
+
+    def seek(self, offset: int, characters: int, rows: int, line: int) -> None:
+        self._file.seek(offset)
+        self._reads, self._rows, self._line = [(offset, len(self._file.read(characters)))], rows, line
 
     def next_place(self) -> str:
         return place(self._name, self._rows + 1, self._line)
@@ -363,7 +424,10 @@ class _JsonStream:
     def _read_more(self) -> bool:
         rest = self._text[self._pos :]
         # Doubling keeps the repeated attempts at a long row linear in its length.
-        more = self._file.read(max(_CHUNK, len(rest)))
+        offset, more = self._file.tell(), self._file.read(max(_CHUNK, len(rest)))
+        while self._reads and sum(length for _, length in self._reads[1:]) >= len(rest):
+            del self._reads[0]
+        self._reads.append((offset, len(more)))
         _check_decoded(more, self._path, self._line + rest.count("\n"))
         self._text, self._pos = rest + more, 0
         return bool(more)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coach.config.data import DataConfig
+from coach.data import reasoning_gym
 from coach.data.cells import Record, place
 from coach.data.files import FORMATS, file_digest, format_of, read_dataset, read_file
 from coach.downloads import downloading
@@ -68,13 +69,15 @@ class Source:
     def __hash__(self) -> int:
         return hash(self.spec)
 
-    def locate(self, *, evaluation: bool = False) -> list[Path] | Dataset:
+    def locate(self, *, evaluation: bool = False, streaming: bool = False) -> list[Path] | Dataset:
         """The files to read, or the dataset."""
+        if self.name == reasoning_gym.NAME and not (_exists(self.name) and not self.subset):
+            return reasoning_gym.Tasks(self.subset, self.split or ("validation" if evaluation else "train"), streaming)
         path = Path(self.name).expanduser()
         if not _exists(self.name):
             if format_of(path) or not _HUB_NAME.fullmatch(self.name):
                 raise CoachError(f"{self.name}: no such file or folder (a hub dataset is named OWNER/NAME)")
-            return self._from_hub(evaluation)
+            return self._from_hub(evaluation, streaming)
         if self.subset or (self.split and not path.is_dir()):
             raise CoachError(f"{self.spec}: only a hub dataset has subsets, and only it or a folder has splits")
         if not path.is_dir():
@@ -106,14 +109,14 @@ class Source:
             raise CoachError(f"{self.spec}: name this saved dataset as {choices}")
         return splits[self.split]
 
-    def _from_hub(self, evaluation: bool) -> Dataset:
+    def _from_hub(self, evaluation: bool, streaming: bool) -> Dataset:
         import datasets
 
         if evaluation and not self.split:
             raise CoachError(f"{self.name}: no such file or folder. A hub dataset to evaluate on needs a #SPLIT")
         try:
             with downloading(self.name, self.subset, cache=datasets.config.HF_DATASETS_CACHE):
-                return datasets.load_dataset(self.name, self.subset, split=self.split or "train")
+                return datasets.load_dataset(self.name, self.subset, split=self.split or "train", streaming=streaming)
         except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
             raise CoachError(
                 f"{self.name}: no such file or folder, and it does not load from the hub as NAME@SUBSET#SPLIT: {error}"
@@ -158,7 +161,7 @@ class Input:
         if self.files is not None:
             for path in self.files:
                 yield from read_file(path, config, is_column)
-        elif _is_dataset(self.rows):
+        elif is_dataset(self.rows):
             yield from read_dataset(self.rows, self.name, config)
         else:
             yield from (Record(place(self.name, number), row) for number, row in enumerate(self.rows, 1))
@@ -167,10 +170,10 @@ class Input:
         """What names the rows in the cache. Rows in memory have no such name."""
         if self.files is not None:
             return [[str(path), file_digest(path)] for path in self.files]
-        return [self.name, self.rows._fingerprint] if _is_dataset(self.rows) else None
+        return [self.name, self.rows._fingerprint] if is_dataset(self.rows) else None
 
 
-def inputs_of(data: Data, name: str) -> list[Input]:
+def inputs_of(data: Data, name: str, streaming: bool = False) -> list[Input]:
     """The sources in `data`, which is the value of the setting `name`. Those at a proportion of 0 are left out."""
     if isinstance(data, str | os.PathLike | Source):
         data = sources(data)
@@ -181,7 +184,7 @@ def inputs_of(data: Data, name: str) -> list[Input]:
             refuse_pooled(
                 [Path(item.name) for item in data.items if item.spec == item.name and format_of(Path(item.name))]
             )
-        return [_located(source, name == "eval_data") for source in data.items if source.proportion]
+        return [_located(source, name == "eval_data", streaming) for source in data.items if source.proportion]
     if isinstance(data, Mapping):
         raise CoachError(f"{name} is a mapping of {', '.join(map(str, data))}: pass one split, or a list of rows")
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
@@ -191,8 +194,8 @@ def inputs_of(data: Data, name: str) -> list[Input]:
     return [Input(name, rows=data)]
 
 
-def _located(source: Source, evaluation: bool) -> Input:
-    located = source.locate(evaluation=evaluation)
+def _located(source: Source, evaluation: bool, streaming: bool) -> Input:
+    located = source.locate(evaluation=evaluation, streaming=streaming)
     files, rows = (located, None) if isinstance(located, list) else (None, located)
     return Input(source.name, files, rows, source.proportion)
 
@@ -208,10 +211,10 @@ def _from_frame(frame: DataFrame, name: str) -> Dataset:
         ) from None
 
 
-def _is_dataset(data: object) -> bool:
+def is_dataset(data: object, kind: str = "Dataset") -> bool:
     """Importing `datasets` is slow, and whoever has a dataset has done so already."""
     datasets = sys.modules.get("datasets")
-    return datasets is not None and isinstance(data, datasets.Dataset)
+    return datasets is not None and isinstance(data, getattr(datasets, kind))
 
 
 def _files_in(folder: Path, split: str | None) -> list[Path]:

@@ -19,8 +19,8 @@ _BATCH_ROWS, _BATCH_BYTES = 256, 2**25
 _MEASURED_UP_TO = 2**24
 
 
-def read_parquet(file: IO[bytes], path: Path) -> Iterator[dict[str, Any]]:
-    """The rows of the file."""
+def read_parquet(file: IO[bytes], path: Path, skip: int = 0) -> Iterator[dict[str, Any]]:
+    """The rows of the file, after the first `skip`."""
     if not file.read(1):
         return
     try:
@@ -28,9 +28,13 @@ def read_parquet(file: IO[bytes], path: Path) -> Iterator[dict[str, Any]]:
         with naming(str(path)):
             check_columns(len(parquet.schema_arrow))
         written = {field.name: field.type for field in parquet.schema_arrow if "arrow.json" in str(field.type)}
-        for group, rows in _batch_sizes(file, parquet.metadata, path):
+        metadata, first = parquet.metadata, 0
+        while first < metadata.num_row_groups and skip >= metadata.row_group(first).num_rows:
+            skip, first = skip - metadata.row_group(first).num_rows, first + 1
+        for group, rows in _batch_sizes(file, metadata, path, first):
             for batch in parquet.iter_batches(rows, [group], use_threads=False):
-                for row in batch.to_pylist():
+                wanted, skip = batch.slice(min(skip, len(batch))), max(0, skip - len(batch))
+                for row in wanted.to_pylist():
                     yield row | {name: _decoded(row[name], kind) for name, kind in written.items()} if written else row
     except (pyarrow.ArrowException, json.JSONDecodeError) as error:
         raise CoachError(f"{path}: not a whole Parquet file: {error}") from None
@@ -38,12 +42,14 @@ def read_parquet(file: IO[bytes], path: Path) -> Iterator[dict[str, Any]]:
         raise CoachError(f"{path}: {TOO_DEEP}") from None
 
 
-def _batch_sizes(file: IO[bytes], metadata: pyarrow.parquet.FileMetaData, path: Path) -> Iterator[tuple[int, int]]:
+def _batch_sizes(
+    file: IO[bytes], metadata: pyarrow.parquet.FileMetaData, path: Path, first: int
+) -> Iterator[tuple[int, int]]:
     """Each row group's number, and how many of its rows to unpack at once."""
     texts = [i for i in range(metadata.num_columns) if metadata.schema.column(i).physical_type == "BYTE_ARRAY"]
     packed = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=texts, arrow_extensions_enabled=False)
     allowed, total = max(MAX_EXPANSION * path.stat().st_size, _ALWAYS_ALLOWED_BYTES), 0
-    for number in range(metadata.num_row_groups):
+    for number in range(first, metadata.num_row_groups):
         group = metadata.row_group(number)
         chunks, rows = [group.column(i) for i in range(group.num_columns)], max(group.num_rows, 1)
         size, largest = sum(chunk.total_uncompressed_size + chunk.num_values for chunk in chunks), 1

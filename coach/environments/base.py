@@ -24,6 +24,7 @@ BUILT_IN = {
     "sql": "coach.environments.sql:SQLEnvironment",
     "shop": "coach.environments.shop:ShopEnvironment",
     "textworld": "coach.environments.textworld:TextWorldEnvironment",
+    "openenv": "coach.environments.openenv:OpenEnvEnvironment",
     "tools": "coach.environments.tools:load_tools",
 }
 
@@ -102,7 +103,7 @@ def drawn_split(*name: str, validation_share: float, test_share: float) -> str:
 
 
 def load_environment(spec: str | EnvironmentFactory, /, **args: Any) -> EnvironmentFactory:
-    """A factory of `sql`, `shop`, `textworld`, `tools`, `file.py:Class` or a class, with the keywords `args`."""
+    """A factory of one of `BUILT_IN`, of `file.py:Class` or of a class, with the keywords `args`."""
     if not isinstance(spec, str):
         factory: Any = spec
     elif spec in BUILT_IN:

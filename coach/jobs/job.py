@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from coach.algorithms import Algorithm, Frozen
 from coach.callbacks import Callback
+from coach.callbacks.logs import say
 from coach.callbacks.optional import load_callbacks
 from coach.config.base import shared_values
 from coach.config.model import loading_pretrain
@@ -19,6 +20,7 @@ from coach.environments import load_environment
 from coach.environments.base import EnvironmentFactory
 from coach.environments.tools import ToolSettings
 from coach.errors import CoachError
+from coach.jobs import hub
 from coach.jobs.dry_run import chosen_strategy, plan_memory, start_ranks
 from coach.jobs.models import ModelSpec, check_vocabulary, load_models, plan_models
 from coach.jobs.older_data import with_resume_advice
@@ -117,6 +119,8 @@ class Job:
 
     def _train(self) -> str:
         settings, strategy, options = self.settings, self.strategy, dict[str, Any]()
+        if name := settings.push_to_hub:
+            strategy.world.once(lambda: hub.create_repository(name, settings.hub_public))
         if self._env:
             options = {"env": self._env}
         elif isinstance(settings, OnlineCommand):
@@ -135,7 +139,16 @@ class Job:
         options |= {"link": self._link} if self._link else {}
         trainer = Trainer(self._algorithm_class(settings), strategy, models, optimizers, **options)
         trainer.fit(self._data, self._eval_data, settings.resume_from, **self._extra_data)
+        if name:
+            strategy.world.once(
+                lambda: self._upload(name, Path(output, "adapter" if settings.adapter_only else "model"))
+            )
         return output
+
+    def _upload(self, name: str, folder: Path) -> None:
+        address = hub.upload(name, folder)
+        if self.settings.progress:
+            say(f"Uploaded to {address}")
 
     @property
     def is_chat(self) -> bool:

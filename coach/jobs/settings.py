@@ -40,8 +40,18 @@ class TrainCommand(ModelConfig, TrainConfig, OptimizerConfig, StrategyConfig, Ca
     """A checkpoint or run folder to fork from, into a new output. A fork may change any setting, and makes
     a whole pass over new data."""
 
+    push_to_hub: str | None = None
+    """Upload the run's model to this repository of the Hugging Face Hub, as OWNER/NAME. It is private."""
+
+    hub_public: bool = False
+    """Make a new repository public, and upload to one that is."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.push_to_hub is None:
+            self.refuse("without push_to_hub", "hub_public")
+        elif self.push_to_hub.count("/") != 1:
+            raise CoachError("push_to_hub names a repository, as OWNER/NAME")
         if self.quantize:
             check_quantized_strategy(self.strategy_name(1))
 

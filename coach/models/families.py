@@ -121,7 +121,8 @@ def reads_device_values(model: PreTrainedModel) -> bool:
     if not is_mixture(model):
         return False
     weight = model.get_input_embeddings().weight
-    grouped = model.config.get_text_config()._experts_implementation == "grouped_mm" and weight.dtype == torch.bfloat16
+    implementation = model.config.get_text_config()._experts_implementation  # auto takes that or a batched product
+    grouped = implementation in ("grouped_mm", "auto") and weight.dtype == torch.bfloat16
     return not (grouped and weight.is_cuda and torch.cuda.get_device_capability(weight.device)[0] in (9, 10))
 
 

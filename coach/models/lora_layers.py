@@ -46,6 +46,7 @@ class Adapter(nn.Module):
     """Under tensor parallelism, this rank's part of the weight that it adapts. The matrices stay whole."""
 
     def _initialize(self) -> None:
+        self._shapes = self.lora_A.shape, self.lora_B.shape  # a stage of a pipeline empties the others' matrices
         self.lora_A.data, self.lora_B.data = self.new_matrices(self.lora_A.device)
         self.as_reference = False
         self.register_buffer("start_A", None, persistent=False)
@@ -53,8 +54,8 @@ class Adapter(nn.Module):
 
     def new_matrices(self, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
         """The A and B of an adapter that changes nothing yet."""
-        a = nn.init.kaiming_uniform_(torch.empty(self.lora_A.shape, device=device), a=5**0.5)
-        return a, torch.zeros(self.lora_B.shape, device=device)
+        a = nn.init.kaiming_uniform_(torch.empty(self._shapes[0], device=device), a=5**0.5)
+        return a, torch.zeros(self._shapes[1], device=device)
 
     def mark_start(self, a: Tensor, b: Tensor) -> None:
         """Make the adapter with these two matrices part of the reference."""

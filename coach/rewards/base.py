@@ -78,6 +78,15 @@ class RewardResult(NamedTuple):
     """From a `RewardSet`: the score of each reward by its name. `score` is their weighted sum."""
 
 
+class TrainerState(NamedTuple):
+    """What a function gets that names `trainer_state`, as in TRL."""
+
+    global_step: int
+    """The steps that the weights which drew the samples had taken."""
+    max_steps: int
+    epoch: float
+
+
 class RewardFailed(CoachError):
     """A reward raised for a whole call. `on_reward_error` can skip this, but not a reward that is set up wrongly."""
 
@@ -122,6 +131,7 @@ class FunctionReward(ProgrammaticReward):
         body = getattr(function, "forward", function)
         self._parameters = inspect.signature(body).parameters
         self.name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
+        self.takes_trainer_state = "trainer_state" in self._parameters
         self.is_async = any(map(inspect.iscoroutinefunction, (body, inspect.unwrap(body), type(function).__call__)))
 
     def evaluate(self, inputs: RewardInputs) -> list[RewardResult]:
@@ -147,6 +157,9 @@ class FunctionReward(ProgrammaticReward):
 
     def _keywords(self, inputs: RewardInputs) -> dict[str, Any]:
         available = {**inputs.columns, "prompts": list(inputs.prompts), "completions": list(inputs.completions)}
+        if (states := available.get("trainer_state")) and isinstance(states[0], TrainerState):
+            del available["trainer_state"]  # it came as a column, and is no part of a function's **kwargs
+            available |= {"trainer_state": states[0]} if self.takes_trainer_state else {}
         named = [p for p in self._parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         if missing := [p.name for p in named if p.default is p.empty and p.name not in available]:
             raise CoachError(

@@ -28,14 +28,14 @@ from coach.rewards.base import (
 )
 from coach.rewards.maths import Math
 from coach.rewards.models import ClassifierReward, ModelReward, check_reward_model, load_model_reward, saved_tokenizer
-from coach.rewards.rules import GSM8K, TAGS, KnightsAndKnaves, Rule, rule_of
+from coach.rewards.rules import GSM8K, TAGS, KnightsAndKnaves, ReasoningGym, Rule, rule_of
 from coach.strategies import Strategy
 from coach.strategies.prepared import PreparedModel, unwrap
 from coach.strategies.signals import abandonable
 from coach.strategies.world import World
 from coach.threads import DaemonExecutor
 
-RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (KnightsAndKnaves, GSM8K, Math)}
+RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (KnightsAndKnaves, GSM8K, Math, ReasoningGym)}
 
 RewardSpec = str | Path | Callable[..., Any]
 """A rule's name, `file.py:function`, a model's name or folder, a function, a `RewardModel` or a `Reward`."""

@@ -1,4 +1,4 @@
-"""Rule-based rewards, which compare a response with its row's ground truth: the base class, `kk` and `gsm8k`."""
+"""Rule-based rewards, which compare a response with its row's ground truth: the base class, and most of the rules."""
 
 import json
 import logging
@@ -10,6 +10,7 @@ from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal
 from itertools import accumulate, chain
 from typing import Any, ClassVar
 
+from coach.data import reasoning_gym
 from coach.errors import CoachError
 from coach.rewards.answers import Answer, final_answer, is_formula, last_message, marked_answer, prefill_of, reply_text
 from coach.rewards.base import Content, DecodedTurn, ProgrammaticReward, RewardInputs, RewardResult, short_repr
@@ -24,7 +25,12 @@ MAX_NESTING = 100
 _NESTED = (Mapping, list, tuple)
 
 # Words of a `data_source`, such as kk_logic, openai/gsm8k or lighteval/MATH. The first rule that matches has the row.
-_SOURCES = {"kk": "kk|knights", "gsm8k": "gsm8k", "math": r"math|mathematics|aime|amc|numina(?:math)?"}
+_SOURCES = {
+    "reasoning_gym": "reasoning_gym",
+    "kk": "kk|knights",
+    "gsm8k": "gsm8k",
+    "math": r"math|mathematics|aime|amc|numina(?:math)?",
+}
 
 
 def rule_of(source: object) -> str | None:
@@ -240,6 +246,31 @@ class GSM8K(Rule):
         if not (answer := final_answer(prefill, response)) or not (numbers := _stated_numbers(answer)):
             return UNANSWERED
         return CORRECT if all(truth in _possible_values(number) for number in numbers) else WRONG
+
+
+class ReasoningGym(Rule):
+    """reasoning-gym's own score, from 0 to 1, for the last text between <answer> and </answer>."""
+
+    name = reasoning_gym.NAME
+    _expected_truth = "a task and a seed, as the data reasoning_gym@TASK has them"
+    _unanswered = UNANSWERED
+
+    def _parse_truth(self, value: Any) -> tuple[str, int] | None:
+        match = re.fullmatch(r"(\w+) (\d{1,18})", str(value))
+        return (match[1], int(match[2])) if match else None
+
+    def _grade(self, response: str, truth: tuple[str, int], prefill: str) -> RewardResult:
+        turn, dataset = prefill + response, reasoning_gym.generator(truth[0])
+        _, opened, rest = turn.rpartition("</think>")[2].rpartition("<answer>")
+        answer, closed, _ = rest.partition("</answer>")
+        if not (opened and closed) or turn.rfind("<think>") > turn.rfind("</think>"):
+            return UNANSWERED
+        entry = dataset[truth[1]]
+        try:
+            score = float(dataset.score_answer(answer.strip(), entry))
+        except (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError, ValueError):
+            return UNANSWERED  # some of its scorers raise on an answer in the wrong form
+        return RewardResult(score, CORRECT.level if score >= 1 else WRONG.level)
 
 
 def truth_text(truth: object) -> str:

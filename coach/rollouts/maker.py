@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from coach.algorithms import OnlineAlgorithm
+from coach.data import Prompt
 from coach.environments.base import EnvironmentFactory
 from coach.errors import CoachError
 from coach.experience import Experience, Rollout, Sample, groups_of
 from coach.models.scorer import shortest_limit
+from coach.rewards.base import TrainerState
 from coach.rewards.models import ModelReward
 from coach.rewards.reward_set import load_rewards
 from coach.rollouts.responders import make_responders
@@ -73,6 +75,16 @@ class ExperienceMaker:
         self.is_off_policy = bool(trainer.config.max_staleness) or not sampler.exact
         self.seconds = Stopwatch()
         """The time spent on `sampling`, on the `reward`, and on `scoring` tokens, and the `sampler_wait` for jobs."""
+
+    def job(self, prompts: Sequence[Prompt], purpose: str, first_draw: int, version: int) -> Job:
+        """The job for those. The trainer's state travels with its prompts, to whichever rank calls the rewards."""
+        if any(getattr(reward, "takes_trainer_state", False) for reward in self.rewards):
+            source = self._trainer.source
+            state = TrainerState(
+                version, self._trainer.total_steps, version * source.step_size / source.streams["data"].size
+            )
+            prompts = [replace(prompt, columns=prompt.columns | {"trainer_state": state}) for prompt in prompts]
+        return Job(list(prompts), purpose, first_draw, version)
 
     def submit(self, job: Job) -> Share:
         """Have `job` drawn from the weights that the actor has now."""
@@ -138,10 +150,11 @@ class ExperienceMaker:
 
         def log_kept_share(logits: Tensor, _: slice) -> Tensor:
             scaled = logits / config.temperature
-            return truncate(scaled, config.top_k, config.top_p).logsumexp(dim=1) - scaled.logsumexp(dim=1)
+            kept = truncate(scaled, config.top_k, config.top_p, config.min_p)
+            return kept.logsumexp(dim=1) - scaled.logsumexp(dim=1)
 
         log_ratios = torch.cat([one.log_probs - torch.tensor(one.sample.log_probs) for one in rollouts])
-        if self._sampler.truncates_log_probs and (config.top_k or config.top_p < 1):
+        if self._sampler.truncates_log_probs and (config.top_k or config.top_p < 1 or config.min_p):
             log_ratios -= trainer.score(next(iter(trainer.models)), groups_of(samples), reduce_logits=log_kept_share)
         cap, lengths = config.importance_sampling_cap, [sample.length for sample in samples]
         weights = log_ratios.exp().clamp(max=cap) if cap else torch.ones_like(log_ratios)

@@ -15,7 +15,8 @@ from coach.errors import CoachError
 
 PRIVATE = 0o600
 
-METRICS, EVALUATIONS, SAMPLES = LOGS = "metrics.jsonl", "evaluations.jsonl", "samples.jsonl"
+LOGS = "metrics.jsonl", "evaluations.jsonl", "samples.jsonl", "rollouts.jsonl"
+METRICS, EVALUATIONS, SAMPLES, ROLLOUTS = LOGS
 """A run's logs. Every row has the step that wrote it."""
 STAGES = "stages.jsonl"
 """A pipeline's log of the seconds that each stage took. It has no steps."""

@@ -119,7 +119,9 @@ class RunFolder:
             with suppress(OSError):  # an earlier release left it open to all; some file systems have no modes
                 manifest.chmod(files.PRIVATE)
         for name in files.LOGS:
-            files.truncate_log(self.path / name, -1 if resumed_at is None else resumed_at)
+            # A step's rollouts are written within it, and its metrics after its evaluation, which a resume may repeat.
+            last = when.get("step") if name == files.ROLLOUTS else resumed_at
+            files.truncate_log(self.path / name, -1 if last is None else last)
 
     def write_settings(self, name: str, settings: Mapping[str, Any]) -> None:
         """Write a file for `--config`. With `accept_changes` in it, a command would accept every later change too."""

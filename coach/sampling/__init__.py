@@ -34,7 +34,7 @@ def make_sampler(
     """The one that `config` names, on the weights of `actor`. With `has_device`, nothing else needs its memory."""
     check_sampler_settings(config, world.size)
     if config.sampler == "coach":
-        own, shard = ActorSampler(actor, tokenizer), actor.vocabulary
+        own, shard = ActorSampler(actor, tokenizer, pooled=True), actor.vocabulary
         return PooledSampler(own, world, shard.axis.size) if shard else own
     if config.sampler_url:
         return VLLMServers(actor, config, world)

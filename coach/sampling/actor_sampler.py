@@ -49,7 +49,11 @@ class ActorSampler(Sampler):
     exact = True
     _decoder: Decoder
 
-    def __init__(self, actor: Actor | PreparedModel, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+    def __init__(
+        self, actor: Actor | PreparedModel, tokenizer: PreTrainedTokenizerBase | None = None, *, pooled: bool = False
+    ) -> None:
+        """Only one that is `pooled` over a tensor axis decodes on this rank's slices. Others gather the whole actor."""
+        self._pooled = pooled
         self._model, self._tokenizer, self._version = actor, tokenizer, 0
         self._may_complete = cache(self._may_complete_stop_string)
         self.step: DecodingStep | None = None
@@ -63,7 +67,8 @@ class ActorSampler(Sampler):
         """Gathers the weights once, and frees them and the cache at the end."""
         model = self._model
         self.config, self._multi_turn, self.running = config, multi_turn, 0
-        with model.engine.gathered() if isinstance(model, PreparedModel) else nullcontext(model.eval()) as actor:
+        whole = not self._pooled
+        with model.engine.gathered(whole) if isinstance(model, PreparedModel) else nullcontext(model.eval()) as actor:
             self._device, self._rows = actor.device, dict[int, Row]()
             budget = config.cache_tokens or default_cache_tokens(actor)
             if isinstance(model, PreparedModel) and actor.vocabulary:  # these ranks must run the same rows

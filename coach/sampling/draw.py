@@ -25,7 +25,7 @@ def choose(
     if config.greedy:
         tokens, log_total = scores.argmax(dim=1), None
     else:
-        scores = truncate(scores, config.top_k, config.top_p)
+        scores = truncate(scores, config.top_k, config.top_p, config.min_p)
         tokens, log_total = gumbel_max(scores, keys, position)
     if log_total is None or scores is not scaled:
         log_total = scaled.logsumexp(dim=1)
@@ -33,9 +33,11 @@ def choose(
     return torch.where(log_total.isfinite(), tokens, -1), log_probs
 
 
-def truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
-    """`logits` with everything outside the top k, and then outside the top p, at minus infinity."""
+def truncate(logits: Tensor, top_k: int | None, top_p: float, min_p: float = 0.0) -> Tensor:
+    """`logits` with everything below `min_p`, then outside the top k, and then outside the top p, at minus infinity."""
     vocab = logits.shape[1]
+    if min_p:
+        logits = logits.masked_fill(logits < logits.amax(dim=1, keepdim=True) + math.log(min_p), -math.inf)
     if top_k and top_k < vocab:
         logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -math.inf)
     if top_p == 1:

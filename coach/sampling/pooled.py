@@ -1,14 +1,18 @@
 """A sampler for ranks that run one model together, and so must all make the same calls in the same order."""
 
+import logging
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from coach.config.rollouts import SamplingConfig
+from coach.errors import CoachError
 from coach.sampling.sampler import Request, Response, Sampler
 from coach.strategies import signals
 from coach.strategies.prepared import PreparedModel
 from coach.strategies.world import World
+
+log = logging.getLogger(__name__)
 
 
 class PooledSampler(Sampler):
@@ -58,6 +62,8 @@ class PooledSampler(Sampler):
         try:
             return self._work([item for outbox in outboxes for item in outbox])
         except Exception as error:
+            if not isinstance(error, CoachError):  # the others may be waiting in a layer, until the timeout
+                log.error("rank %d failed while sampling: %s: %s", self._world.rank, type(error).__name__, error)
             self._exchange(error)
             raise
 

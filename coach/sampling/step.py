@@ -55,7 +55,14 @@ class DecodingStep:
         self._load(rows, pages, size)
         if config.repetition_penalty != 1:
             self._load_seen(rows)
-        settings = config.temperature, config.greedy, config.top_k, config.top_p, config.repetition_penalty
+        settings = (
+            config.temperature,
+            config.greedy,
+            config.top_k,
+            config.top_p,
+            config.min_p,
+            config.repetition_penalty,
+        )
         changing = [self._state, self._steps, *([] if self._seen is None else [self._seen[:size]])]
         for _ in range(steps):
             self.graphs.run((size, settings), lambda: self.run(size, config), changing)

@@ -115,9 +115,9 @@ def load_checkpoint(path: Path, manifest: Manifest, world: World, optimizers: Ma
         optimizer.set_counters(manifest.models[role].optimizer)
 
 
-def read_masters(path: Path, saved: SavedModel, engine: Engine) -> list[Tensor]:
-    """Saved weights, as `copy_masters` gives them in the working type."""
-    masters = [torch.empty(len(shard.master), dtype=engine.dtype) for shard in engine.shards()]
+def read_masters(path: Path, saved: SavedModel, engine: Engine, dtype: torch.dtype) -> list[Tensor]:
+    """Saved weights, as `copy_masters` gives them."""
+    masters = [torch.empty(len(shard.master), dtype=dtype) for shard in engine.shards()]
     _read(path, saved, engine, masters)
     return masters
 

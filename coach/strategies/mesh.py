@@ -120,6 +120,16 @@ class Axis:
         dist.recv(tensor, self._world_ranks[self.rank - step], self._group_for(step))
         return tensor
 
+    def connect(self) -> None:
+        """Send once in each direction. NCCL sets a link up at its first use, and waits there for the other side."""
+        for step in (1, -1):
+            token = torch.zeros(1, device=self.world.device)
+            if 0 <= self.rank - step < self.size:
+                self.receive(token, step)
+            if 0 <= self.rank + step < self.size:
+                self.send(token, step)
+                self._sending.pop(step)[0].wait()
+
     def _group_for(self, step: int) -> dist.ProcessGroup:
         return self.group if step > 0 else self.world.axes["gradients"].get_group()
 

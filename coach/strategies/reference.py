@@ -1,10 +1,12 @@
 """The frozen model that a policy is kept close to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from coach.data.groups import Group
@@ -40,6 +42,43 @@ class Reference:
         self.model: Any = policy if model is None else model
         self._policy, self._strategy = policy if model is None else None, strategy
         self._adapters = _copy_adapters(policy) if model is None and policy.holds_reference else None
+        self._followed: Any = policy
+        self.masters: list[Tensor] | None = None
+        """Once it follows the policy: this rank's part of the weights that train there, as `copy_masters` has them."""
+
+    def check_following(self, alpha: float) -> None:
+        """Refuse a reference that cannot move toward the policy by `alpha`."""
+        policy = self._followed.engine
+        if alpha != 1 and any(".lora_" in name for name in policy.trained):
+            raise CoachError("a mix of two LoRA adapters is no mix of their models: leave ref_sync_alpha at 1")
+        if any(self.model.engine.shapes.get(name) != policy.shapes[name] for name in policy.trained):
+            raise CoachError("a reference that follows the policy needs its layers and adapters: leave reference out")
+
+    def follow(self, alpha: float) -> None:
+        """Become `alpha` of the policy, and the rest of what this was."""
+        self.check_following(alpha)
+        policy = self._followed.engine
+        masters = policy.copy_masters()
+        if alpha != 1:
+            masters = list(map(partial(torch.lerp, weight=alpha), self.masters or self._own_masters(), masters))
+        self.load(masters)
+
+    def load(self, masters: list[Tensor]) -> None:
+        """Take such `masters`, one whole weight at a time."""
+        self.masters, policy = masters, self._followed.engine
+        pieces = {shard.name: own.to(shard.master.device) for shard, own in zip(policy.shards(), masters, strict=True)}
+        if self._adapters is not None:
+            self._adapters = _copy_adapters(self._followed, dict(policy.assemble(pieces)))
+            return
+        for name, whole in policy.assemble(pieces):
+            self.model.engine.load_state_dict({name: whole}, strict=False)
+
+    def _own_masters(self) -> list[Tensor]:
+        shards, own = {shard.name: shard for shard in self._followed.engine.shards()}, dict[str, Tensor]()
+        for name in self._followed.engine.trained:
+            whole = self.model.engine.state_dict(names=[name])[name]
+            own |= {name: shards[name].of(whole).clone()} if name in shards else {}
+        return [own[name] for name in shards]
 
     def keep_loaded_adapters(self) -> None:
         """Under LoRA, stand for the policy as `from_pretrained` gave it, whatever weights it has been given since."""
@@ -95,9 +134,11 @@ class Reference:
         return copy
 
 
-def _copy_adapters(policy: Actor | PreparedModel) -> Adapters:
+def _copy_adapters(policy: Actor | PreparedModel, trained: Mapping[str, Tensor] | None = None) -> Adapters:
+    """With `trained` in place of those weights."""
     names = [name for name, _ in unwrap(policy).named_parameters() if ".lora_" in name]
     state = policy.engine.state_dict(names=names) if isinstance(policy, PreparedModel) else policy.state_dict()
+    state.update(trained or {})
     zeroed = {name.removesuffix(".lora_B") for name in names if name.endswith(".lora_B") and not state[name].any()}
     return {
         (module, f"start_{kind}"): None if module in zeroed else state[name].to(policy.device, copy=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from coach.config.strategy import Mesh
+from coach.models.compiling import compile_blocks
 from coach.models.parallel import pipeline, tensor
 from coach.models.parallel.collectives import join_columns, part_of
 from coach.models.scorer import Scorer
@@ -46,13 +47,14 @@ class SplitEngine(FSDPEngine):
         if self._mesh.pipeline > 1:
             stages, scorer.pipeline = pipeline.stages_of(scorer.model, scorer.head, world.pipeline.size), world.pipeline
             pipeline.keep_stage(scorer.model, world.pipeline)
+            world.pipeline.connect()
         self._placements = {
             name: _Placement(stages[p] if stages else [world.pipeline.rank], dimensions.get(p), p in partial)
             for name, p in parameters.items()
         }
         for name, parameter in parameters.items():
-            if not (parameter.requires_grad or self._is_exact(parameter)):  # the export needs the whole original
-                parameter.data = self._round_frozen(name, parameter.data).cpu()
+            if self._adam and not (parameter.requires_grad or self._is_exact(parameter)):
+                self._round_frozen(name, parameter.data)  # it keeps the whole original, which the export needs
             if not self._holds(name):
                 parameter.data = torch.empty(0, dtype=self.dtype, device=world.device)
         super()._wrap(weights)
@@ -121,6 +123,11 @@ class SplitEngine(FSDPEngine):
                 weight = torch.empty(self._local_shape(name), dtype=self.dtype, device=self.world.device)
             first = self._placements[name].stages[0]
             yield name, self.world.pipeline.broadcast(weight, first) if self._mesh.pipeline > 1 else weight
+
+    def compile(self) -> None:
+        super().compile()
+        if self.world.device.type != "cpu":
+            compile_blocks(self._sampling_copy)
 
     def gathered(self, whole: bool = False) -> AbstractContextManager[Any]:
         if whole or self._mesh.tensor == 1:

@@ -5,7 +5,7 @@ weights that draw it.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from coach.data import Prompt
-from coach.data.batching import drawn
 from coach.experience import Sample
 from coach.rollouts import ExperienceMaker, storage
 from coach.rollouts.workers import Drawn, Job, Share, share_of_whole
@@ -109,11 +108,13 @@ class Ahead:
             for stored in json.loads((path / ROLLOUTS).read_bytes()) if ROLLOUTS in manifest.checksums else ():
                 batch = self._batches[stored["step"]] = _Batch(stored["first_draw"], stored["version"])
                 if stored["samples"] is not None:
-                    prompts = dict(enumerate(self._prompts(batch.first_draw, self._size), batch.first_draw))
+                    prompts = dict(
+                        enumerate(self._job(batch.first_draw, self._size, batch.version).prompts, batch.first_draw)
+                    )
                     batch.samples = [storage.from_json(sample, prompts[sample["draw"]]) for sample in stored["samples"]]
                 if (role := _role_of(batch.version)) in manifest.models:
                     batch.weights = weights[role] = weights.get(role) or read_masters(
-                        path, manifest.models[role], engine
+                        path, manifest.models[role], engine, engine.dtype
                     )
 
     def _submit(self, batch: _Batch) -> None:
@@ -126,11 +127,8 @@ class Ahead:
         batch.samples = batch.share.whole
 
     def _job(self, first_draw: int, count: int, version: int) -> Job:
-        return Job(self._prompts(first_draw, count), "train", first_draw, version)
-
-    def _prompts(self, first_draw: int, count: int) -> Sequence[Prompt]:
-        rows = self._stream.rows
-        return [rows[number] for number in drawn(len(rows), first_draw, count, *self._stream.key)]
+        prompts = [self._stream[number] for number in self._stream.numbers(first_draw, count)]
+        return self._maker.job(prompts, "train", first_draw, version)
 
     @contextmanager
     def _weights_of(self, batch: _Batch) -> Iterator[None]:

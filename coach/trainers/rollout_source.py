@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from coach.environments.base import EnvironmentFactory, Task
 from coach.environments.tools import rewards_of
 from coach.errors import CoachError
 from coach.keys import permutation
+from coach.plugins import redacted
 from coach.rewards.reward_set import check_rows
 from coach.rollouts import ExperienceMaker
 from coach.rollouts.responders import EpisodeResponder
@@ -30,7 +31,7 @@ from coach.rollouts.statistics import (
     summarise_importance,
     summarise_tokens,
 )
-from coach.rollouts.workers import Job
+from coach.runs import files
 from coach.runs.checkpoint import Manifest
 from coach.sampling import Sampler, make_sampler
 from coach.strategies.checkpoint_writer import Extras
@@ -75,7 +76,7 @@ class RolloutSource(Source):
         self.limit = self.maker.limit
         reward_models = [reward.model for reward in self.maker.rewards if reward.model is not None]
         trainer.models |= {f"reward {n}" if n else "reward": model for n, model in enumerate(reward_models)}
-        self._warnings = RolloutWarnings(self._algorithm.is_tie, isinstance(self._config, GroupConfig))
+        self._warnings = RolloutWarnings(self._algorithm.is_tie, self._config.compares_samples)
         trainer.model.add_stop_ids(self._config.stop_token_ids)
 
     def load(self, data: Any, eval_data: Any, extra_data: Mapping[str, Any]) -> None:
@@ -106,7 +107,8 @@ class RolloutSource(Source):
         rollouts = self._algorithm.prepare(rollouts) if rollouts else []
         if self.maker.is_off_policy:  # a policy gradient is linear in the advantages
             rollouts = [replace(one, advantages=one.advantages * one.importance_weights) for one in rollouts]
-        self.metrics |= trainer.take_logged()
+        self.metrics |= trainer.take_logged() | self.streams["data"].metrics()
+        self._log_rollouts()
         for epoch in range(self._config.ppo_epochs):
             trainer.hooks.fire("on_learn_epoch_start", epoch)
             for number, mini_batch in enumerate(self._mini_batches(rollouts, epoch)):
@@ -210,16 +212,16 @@ class RolloutSource(Source):
         if self._ahead:
             return self._ahead.take_replacements(count) if replacing else self._ahead.take(count)
         first_draw = (stream := self.streams["data"]).drawn
-        return self._sample([stream.rows[number] for number in stream.take(count)], "train", first_draw)
+        return self._sample([stream[number] for number in stream.take(count)], "train", first_draw)
 
     def _sample(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
         """Under the weights as they are now."""
-        job = Job(list(prompts), purpose, first_draw, self._trainer.step)
+        job = self.maker.job(prompts, purpose, first_draw, self._trainer.step)
         return self.maker.collect(self.maker.submit(job), purpose)
 
     def _mini_batches(self, rollouts: list[Rollout], epoch: int) -> Iterator[Iterator[Rollout]]:
         """One pass in a keyed order. A prompt's samples stay together, so that they share it."""
-        groups = [list(group) for _, group in groupby(rollouts, key=lambda rollout: rollout.sample.draw)]
+        groups = Experience.of(rollouts).by_prompt()
         order = permutation(len(groups), self._seed, "mini-batches", self._trainer.step, epoch)
         units, size = [groups[index] for index in order], self._config.mini_batch_size
         if self._algorithm.whole_groups:
@@ -227,6 +229,19 @@ class RolloutSource(Source):
         else:
             units = [[rollout] for group in units for rollout in group]
         return (chain.from_iterable(units[start : start + size]) for start in range(0, len(units), size))
+
+    def _log_rollouts(self) -> None:
+        """The best and the worst response of the step's first prompts. Their contrast is what is learned from."""
+
+        def write() -> None:
+            ordered = (sorted(group, key=lambda one: -math.inf if one.score is None else one.score) for group in groups)
+            picked = chain.from_iterable(group[-1:] + group[:-1][:1] for group in ordered)
+            rows = [{"step": self._trainer.step + 1} | sample_row(one, None) for one in islice(picked, count)]
+            files.append_rows(Path(str(self._config.output), files.ROLLOUTS), redacted(rows))
+
+        if (count := self._config.log_rollouts) and self._config.output:
+            groups = by_prompt(self._samples)
+            self._trainer.world.once(write)
 
     def _describe(self, samples: list[Sample]) -> dict[str, float]:
         """The metrics of all that a step sampled, learned from or not."""

@@ -22,6 +22,7 @@ from coach.config.rollouts import SamplingConfig
 from coach.data import Prompt, Rows, load_groups, load_prompts
 from coach.data.batching import drawn
 from coach.data.dataset import natural_kind
+from coach.data.streaming import StreamedRows
 from coach.errors import CoachError
 from coach.experience import groups_of
 from coach.models.scorer import Scorer
@@ -62,14 +63,61 @@ class Stream(Generic[T]):
     key: tuple[int | str, ...]
     drawn: int = 0
 
+    def __getitem__(self, number: int) -> T:
+        return self.rows[number]
+
+    @property
+    def size(self) -> int:
+        """The draws in an epoch."""
+        return len(self.rows)
+
+    def numbers(self, first_draw: int, count: int) -> list[int]:
+        """The numbers of the rows of those draws."""
+        return drawn(self.size, first_draw, count, *self.key)
+
     def take(self, count: int) -> list[int]:
         """The numbers of the next `count` rows."""
         self.drawn += count
-        return drawn(len(self.rows), self.drawn - count, count, *self.key)
+        return self.numbers(self.drawn - count, count)
+
+    def state(self) -> dict[str, Any] | None:
+        """What a resume needs beside `drawn`."""
+        return None
+
+    def seek(self, draw: int, state: dict[str, Any] | None) -> None:
+        """Go on from there."""
+        self.drawn = draw
+
+    def metrics(self) -> dict[str, float]:
+        """What a step logs about the rows so far."""
+        return {}
 
     def first(self, count: int) -> list[T]:
         """The rows that the first epoch begins with."""
         return [self.rows[number] for number in drawn(len(self.rows), 0, min(count, len(self.rows)), *self.key)]
+
+
+class EndlessStream(Stream[T]):
+    """For streaming. It has one epoch, in which a row's number is that of its draw."""
+
+    rows: StreamedRows[T]
+    size = 2**52
+
+    def __getitem__(self, number: int) -> T:
+        return self.rows.stream[number]
+
+    def numbers(self, first_draw: int, count: int) -> list[int]:
+        return list(range(first_draw, first_draw + count))
+
+    def state(self) -> dict[str, Any] | None:
+        return self.rows.stream.state(self.drawn)
+
+    def seek(self, draw: int, state: dict[str, Any] | None) -> None:
+        super().seek(draw, state)
+        self.rows.stream.seek(draw, state)
+
+    def metrics(self) -> dict[str, float]:
+        return {"dropped_rows": self.rows.stream.dropped(self.drawn - 1)}
 
 
 class Source(ABC):
@@ -93,7 +141,7 @@ class Source(ABC):
         """Read what `fit` was given."""
         trainer = self._trainer
         rows, self.eval_rows = self._read(data, eval_data)
-        self.streams = {"data": Stream(rows, (self._seed,))}
+        self.streams = {"data": (EndlessStream if isinstance(rows, StreamedRows) else Stream)(rows, (self._seed,))}
         for name, extra in extra_data.items():
             rows = read_extra_rows(extra, trainer.tokenizer, self._config, self._seed, self.limit)
             self.streams[name] = Stream(rows, (self._seed, name.removesuffix("_data")))
@@ -197,16 +245,16 @@ class RowSource(Source):
             self._worker = LocalWorker(trainer.model, sampler, responders, trainer.world, ahead=False)
             trainer.model.add_stop_ids(self._config.stop_token_ids)
         draws = trainer.position.draws  # a second `fit` starts an epoch of its own
-        draws["data"] = math.ceil(draws.get("data", 0) / len(rows)) * len(rows)
+        draws["data"] = 0 if self._config.streaming else math.ceil(draws.get("data", 0) / len(rows)) * len(rows)
 
     def batches(self) -> Iterator[Batch]:
         trainer, stream = self._trainer, self.streams["data"]
-        size, first_draw = len(stream.rows), stream.drawn
+        size, first_draw = stream.size, stream.drawn
         epoch, done = divmod(first_draw, size)
         if not self._in_epoch:
             trainer.hooks.fire("on_learn_epoch_start", epoch)
         batch = self._batch(stream.take(min(self._config.batch_size, size - done)), first_draw, training=True)
-        trainer.logged |= {"tokens": batch.tokens, "epoch": stream.drawn / size}
+        trainer.logged |= {"tokens": batch.tokens} | (stream.metrics() or {"epoch": stream.drawn / size})
         yield batch
         self._in_epoch = stream.drawn % size != 0 and trainer.step + 1 < trainer.total_steps
         if not self._in_epoch:
@@ -234,7 +282,7 @@ class RowSource(Source):
         return Evaluation({"loss": loss} | means, -loss)
 
     def steps_for(self, draws: int) -> int:
-        size, batch_size = len(self.streams["data"].rows), self._config.batch_size
+        size, batch_size = self.streams["data"].size, self._config.batch_size
         epochs, done = divmod(draws, size)
         return (epochs + 1) * math.ceil(size / batch_size) - math.ceil((size - done) / batch_size)
 
@@ -271,8 +319,8 @@ class RowSource(Source):
         self._trainer.logged |= summarise_lengths(samples)
         return Batch(groups_of(samples), training, True, numbers)
 
-    def _rows(self, training: bool) -> Rows[Any]:
-        return self.data["data" if training else "eval_data"]
+    def _rows(self, training: bool) -> Any:
+        return self.streams["data"] if training else self.eval_rows
 
     def _groups(self, training: bool, numbers: Sequence[int]) -> list[Group]:
         rows = self._rows(training)
@@ -281,7 +329,7 @@ class RowSource(Source):
 
     def _cached(self, training: bool, numbers: Sequence[int], score: Callable[[Sequence[Group]], Tensor]) -> Tensor:
         if training not in self._caches:
-            size, batch_size = len(self._rows(training)), self._config.batch_size
+            size, batch_size = len(self.data["data" if training else "eval_data"]), self._config.batch_size
             order = drawn(size, 0, size, self._seed)
             first_epoch = (order[start : start + batch_size] for start in range(0, size, batch_size))
             self._caches[training] = _Cache(list(first_epoch if training else slices(size)))

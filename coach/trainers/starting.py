@@ -25,6 +25,8 @@ class Position:
     """ColossalChat's timesteps, which only `PPOTrainer` counts. None means that every step so far was whole."""
     draws: dict[str, int] = field(default_factory=dict)
     """How many rows were drawn from each stream of data."""
+    stream: dict[str, Any] | None = None
+    """With streaming: where in the sources the next row lies."""
     unlogged: dict[str, float] | None = None
     """The step's metrics, while they wait for an evaluation that a signal may abandon."""
     best: dict[str, float] = field(default_factory=dict)
@@ -174,7 +176,7 @@ class StartPlanner:
                 "pretrain"
             )
         # A fork has evaluations and logs of its own, and its steps may be of another size.
-        position = Position(before.step, draws=before.draws, offset=before.offset)
+        position = Position(before.step, draws=before.draws, stream=before.stream, offset=before.offset)
         new_rows = stored["data"] != self.identity["data"]
         if new_rows:
             position = self._onto_new_rows(position)
@@ -219,7 +221,7 @@ class StartPlanner:
         return Position(**{"updates": dict.fromkeys(self.optimizers, stored["step"])} | stored)
 
     def _onto_new_rows(self, position: Position) -> Position:
-        return self._recounted(replace(position, draws=position.draws | {"data": 0}))
+        return self._recounted(replace(position, draws=position.draws | {"data": 0}, stream=None))
 
     def _recounted(self, position: Position) -> Position:
         """Epochs count rows, so after a change of data or batch size, offset the steps taken so far."""

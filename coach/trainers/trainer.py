@@ -31,9 +31,12 @@ from coach.models.scorer import shortest_limit
 from coach.rollouts.statistics import mean_of_each
 from coach.strategies import Strategy, signals
 from coach.strategies.base import prepared_optimizer
+from coach.strategies.checkpoint_writer import Extras
+from coach.strategies.checkpointing import read_masters
 from coach.strategies.heartbeat import LostRank
 from coach.strategies.prepared import PreparedModel, score, unwrap
 from coach.strategies.reference import Reference
+from coach.strategies.world import World
 from coach.trainers import messages
 from coach.trainers.budgets import Budgets
 from coach.trainers.gradients import ROUTER_METRIC, check_terms, run_objectives
@@ -311,6 +314,8 @@ class Trainer(Generic[C]):
             metrics["loss_scale"] = scale.value
         self.position.step += 1
         self.position.draws |= self.source.state_dict()
+        self.position.stream = self.source.streams["data"].state()
+        self.algorithm.end_step()
         self.position.unlogged = metrics | {
             "skipped_updates": self._skipped,
             "step_seconds": time.perf_counter() - started,
@@ -391,6 +396,11 @@ class Trainer(Generic[C]):
         except (AttributeError, TypeError, ValueError) as error:
             raise CoachError(f"the algorithm's state_dict must be JSON data: {error}") from error
 
+    def _extras(self, world: World) -> Extras:
+        extras, reference = self.source.to_store(world), self.frozen.get("reference")
+        moved = {"reference": reference.masters} if reference and reference.masters is not None else {}
+        return extras._replace(weights={**extras.weights, **moved})
+
     def _save(self, parent: Path | None, wait: bool) -> None:
         self._callback_states = self.world.once(self.hooks.state_dict)
         state = {"trainer": self._algorithm_state(), "callbacks": self._callback_states}
@@ -410,7 +420,7 @@ class Trainer(Generic[C]):
                 model.tokenizer = self.export_tokenizer
             elif chat and isinstance(model, Actor):
                 model.add_stop_ids(encoder.stop_ids)
-        self._store = RunStore(config, self.world, self.optimizers, self.export_tokenizer, self.source.to_store)
+        self._store = RunStore(config, self.world, self.optimizers, self.export_tokenizer, self._extras)
         self._progress, standard = ProgressBar(), list[Callback]()
         if self.world.rank == 0:
             standard += [JsonLogs(Path(config.output)), TensorBoard(Path(config.output))] if config.output else []
@@ -422,6 +432,7 @@ class Trainer(Generic[C]):
         start, source = self._open(previous), self.source
         self._schedule, self._stop_requested, self.logged = start.schedule, False, {}
         self.position = deepcopy(start.position) or Position(draws=self.position.draws)  # a second `fit` draws new rows
+        self.position.stream = source.streams["data"].state()
         source.load_state_dict(self.position.draws)
         self._snapshot = None
         self.mid_step, self._is_ending, self._first_step = False, False, self.step
@@ -466,8 +477,18 @@ class Trainer(Generic[C]):
             lambda: StartPlanner(config, self.source, identity, self.optimizers, sources).start(previous)
         )
         self._store.open(previous, start, settings, identity, sources)
-        if previous.source and previous.manifest and not identity_changes(previous.state["identity"], identity):
-            self.source.restore(previous.source, previous.manifest)
+        position = start.position or self.position
+        same_data = identity["data"] == previous.state.get("identity", identity)["data"]
+        self.source.streams["data"].seek(position.draws.get("data", 0), position.stream if same_data else None)
+        if previous.source and (manifest := previous.manifest):
+            if reference and "reference" in manifest.models:
+                with self.world.failing_together():
+                    saved = read_masters(
+                        previous.source, manifest.models["reference"], self.model.engine, torch.float32
+                    )
+                reference.load(saved)
+            if not identity_changes(previous.state["identity"], identity):
+                self.source.restore(previous.source, manifest)
         return start
 
     # Ending.

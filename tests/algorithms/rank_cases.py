@@ -10,14 +10,22 @@ from tests.tiny import tiny_model, tiny_tokenizer
 NCA = f"{launch.ROOT}/examples/custom_algorithm.py:NCA"
 PAIRS = [{"prompt": f"the film {n}" * n, "chosen": " was good" * (1 + n % 3), "rejected": " bad"} for n in range(1, 9)]
 UNPAIRED = [{"prompt": row["prompt"], "completion": row["chosen"], "label": n % 3 == 0} for n, row in enumerate(PAIRS)]
+SAMPLED = {"reward": toy.even_share, "max_new_tokens": 6, "stop_token_ids": toy.STOP_IDS, "num_samples": 3}
 METHODS = {
     "kto": ("kto", {"data": UNPAIRED}),
     "kto-pairs": ("kto", {"lora_rank": 2}),
     "distill": ("distill", {"divergence": "jsd"}),
     "distill-samples": ("distill", {"on_policy": True, "max_new_tokens": 5, "lora_rank": 2}),
+    "orpo": ("dpo", {"loss": "orpo", "reference": None}),
+    "simpo": ("dpo", {"loss": "simpo", "reference": None}),
+    "online-dpo": ("online_dpo", SAMPLED | {"mini_batch_size": 6}),
+    "rejection-sampling": ("rejection_sampling", SAMPLED | {"reference": None}),
+    "reinforce": ("grpo", SAMPLED | {"advantage": "reinforce_pp", "num_samples": 1, "kl_coef": 0.1, "min_p": 0.1}),
+    "following": ("grpo", SAMPLED | {"ref_sync_steps": 1, "ref_sync_alpha": 0.6, "kl_coef": 0.1, "adam_eps": 1e-3}),
+    "streaming": ("sft", {"streaming": True, "shuffle_buffer": 5, "reference": None}),
 }
-CASES = [(method, strategy) for method in METHODS for strategy in ("ddp", "fsdp")]
-CASES += [("distill", name) for name in toy.COLOSSAL] + [("kto", "colossalai_zero2")]
+CASES = [(method, strategy) for method in METHODS for strategy in ("ddp", "fsdp")[method not in list(METHODS)[:4] :]]
+CASES += [("distill", name) for name in toy.COLOSSAL] + [(name, "colossalai_zero2") for name in ("kto", "following")]
 
 
 def train(algorithm, output, strategy="naive", **settings):
@@ -30,10 +38,9 @@ def two_steps(folder, method, strategy, budget=12):
     name, settings = METHODS[method]
     # A reference that is sure of other tokens gives KTO a KL above 0.
     frozen = {"teacher" if name == "distill" else "reference": tiny_model("llama", seed=2, initializer_range=0.25)}
+    settings = {key: value for key, value in (frozen | settings).items() if value is not None}
     with toy.recorded_gradients() as gradients:
-        run = train(
-            name, folder / f"{method}-{strategy}", strategy, max_steps=2, micro_batch_tokens=budget, **settings | frozen
-        )
+        run = train(name, folder / f"{method}-{strategy}", strategy, max_steps=2, micro_batch_tokens=budget, **settings)
     return gradients, toy.logged(run.output)
 
 

@@ -84,12 +84,12 @@ def settings_of(folder, write, algorithm, family="llama", episodes=False, reward
     models |= {"reward": {"seed": 2, "scores": True}} if reward_model else {}
     for name, options in models.items() if write else ():
         write_model(folder / name, family, **options)
-    if algorithm in toy.ONLINE or settings.get("on_policy"):
+    if algorithm in toy.REWARDED or settings.get("on_policy"):
         own |= {"max_new_tokens": 20, "num_samples": 3, "stop_token_ids": STOP_IDS}
     if episodes:
         own |= {"env": Count, "chat_template": TEMPLATE, "batch_size": 2, "max_new_tokens": 10}
     else:
-        own |= {"data": pairs()} | ({"reward": toy.even_share} if algorithm in toy.ONLINE else {})
+        own |= {"data": pairs()} | ({"reward": toy.even_share} if algorithm in toy.REWARDED else {})
     return own | {name: str(folder / name) for name in models} | settings
 
 

@@ -211,14 +211,15 @@ flags:
      lora_train_tokens: null, quantize: null, adapter_only: false,
      save_steps: 100, save_minutes: 10, keep_checkpoints: 2, callback: [], callback_args: {},
      strategy: auto, initial_scale: null, deterministic: false, tf32: false, compile: auto, gradient_checkpointing: null,
+     streaming: false, shuffle_buffer: 10000,
      context_parallel: 1, tensor_parallel: 1, pipeline_parallel: 1,
      offload: false, offload_parts: [], dry_run: false, dry_run_ranks: null, dry_run_gpu_gib: null, check_memory: true}
-  sft rm dpo kto ppo grpo trpa distill: {eval_data: [], resume_from: null}
+  sft rm dpo kto ppo grpo trpa distill: {eval_data: [], resume_from: null, push_to_hub: null, hub_public: false}
   sft rm dpo kto distill data: {data: required}
   sft rm dpo ppo: {batch_size: 32}
   ppo grpo trpa agent eval generate: {data: []}
   ppo grpo trpa distill agent eval generate:
-    {max_new_tokens: null, do_sample: true, temperature: 1, top_k: null, top_p: 1, repetition_penalty: 1,
+    {max_new_tokens: null, do_sample: true, temperature: 1, top_k: null, top_p: 1, min_p: 0, repetition_penalty: 1,
      stop_token_ids: [], stop_strings: [], cache_tokens: null, sampler: coach, sampler_url: [], sampler_dir: null,
      sampler_timeout: 1800, sampler_tensor_parallel: 1, sampler_args: {}}
   ppo grpo trpa agent eval:
@@ -230,13 +231,15 @@ flags:
   dpo kto ppo grpo trpa eval: {reference: null}
   ppo grpo trpa:
     {ppo_epochs: 1, unfinished_penalty: 0, eval_samples: 1, eval_greedy: false, max_staleness: 0, sampler_ranks: 0,
-     importance_sampling_cap: 3}
+     importance_sampling_cap: 3, log_rollouts: 4}
   grpo trpa:
     {batch_size: 8, mini_batch_size: 256, leave_out_truncated: false, replace_equal_groups: false, replace_rounds: 10}
   sft eval data: {action_weight: 1}
   dpo agent: {beta: 0.1, loss: sigmoid, label_smoothing: 0, cache_reference: false}
   rm: {center_coef: 0}
-  dpo: {sft_coef: 0, sft_reduction: mean}
+  dpo: {sft_coef: 0, sft_reduction: mean, simpo_beta: 2, simpo_gamma: 0.5}
+  online_dpo: {batch_size: 32, num_samples: 2, beta: 0.1, reference: null}
+  rejection_sampling: {batch_size: 8, num_samples: 8, min_reward: null}
   kto: {beta: 0.1, desirable_weight: 1, undesirable_weight: 1}
   distill: {teacher: required, divergence: null, beta: 0.5, on_policy: null}
   ppo:
@@ -246,7 +249,7 @@ flags:
      critic_lr_schedule: null, critic_warmup_steps: null, critic_warmup_ratio: null, critic_only_steps: 0}
   grpo:
     {num_samples: 8, advantage: grpo, policy_loss: clipped, loss_average: token, eps_clip: 0.2, eps_clip_high: null,
-     kl_coef: 0.001, kl_form: low_var_kl, entropy_coef: 0}
+     kl_coef: 0.001, kl_form: low_var_kl, entropy_coef: 0, dual_clip: null, ref_sync_steps: null, ref_sync_alpha: 1}
   trpa: {num_samples: 16, beta: 0.1, anisotropy: 2.5, tr_kl_coef: 0.001, levels: auto}
   agent:
     {sft_epochs: 3, sft_lr: null, sft_batch_size: 48, sft_lr_schedule: cosine, sft_warmup_ratio: 0.03,
@@ -322,6 +325,7 @@ files:
       - "{sampling,reward,scoring,learning}_seconds"
       - ratio
       - equal_groups_share
+    rollouts.jsonl: [step, prompt, response, reward, finished]
     samples.jsonl: [step, prompt, response, reward, finished, kl, level, rewards, data_source]
   ppo:
     metrics.jsonl: [policy_loss, ptx_loss, value_loss, clipped_share, kl_coef, critic_grad_norm, critic_lr,

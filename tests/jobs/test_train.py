@@ -62,13 +62,13 @@ def test_it_gives_the_commands_metrics_and_can_resume_its_run(name):
     Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in PAIRS))
     Path("even.py").write_text("def even(completion_ids):\n    return [ids[0] % 2 for ids in completion_ids]\n")
     settings = {key: value for key, value in QUIET.items() if key != "lr"} | {"pretrain": "base", "eval_ratio": 0.25}
-    settings |= SAMPLING if flags or name in toy.ONLINE else {}
+    settings |= SAMPLING if flags or name in toy.REWARDED else {}
     settings |= {"teacher": tiny_folder(Path("teacher"), "llama", seed=1)} if name == "distill" else {}
     flags += ["--data=pairs.jsonl", *(f"--{key}={value}" for key, value in settings.items())]
-    flags += ["--reward=even.py:even"] * (name in toy.ONLINE)
+    flags += ["--reward=even.py:even"] * (name in toy.REWARDED)
     main([name, *flags, "--output=command", "--max_steps=3"])
     main([name, *flags, "--output=begun", "--max_steps=1"])
-    settings |= {"reward": load_plugin("even.py:even")} if name in toy.ONLINE else {}
+    settings |= {"reward": load_plugin("even.py:even")} if name in toy.REWARDED else {}
     settings |= {"on_policy": True} if "--on_policy" in flags else {}
     run = coach.train(name, data=PAIRS, output="python", max_steps=3, **settings)
     assert metrics(run) == toy.logged(Path("command"))

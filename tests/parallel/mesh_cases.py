@@ -5,10 +5,13 @@ from functools import partial
 
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 from coach.algorithms.sft import SFT
 from coach.models import Actor, Critic
+from coach.sampling import ActorSampler
 from coach.strategies.prepared import score
+from coach.trainers import GRPOTrainer
 from tests import toy
 from tests.models.reference import some_groups
 from tests.parallel.same_run_cases import GEMINI, Case, make_models, train
@@ -46,6 +49,23 @@ def own_loop(**mesh):
     return scores, norm, other.state_dict(), other_optimizer.state_dict()["exp_avg"]
 
 
+def own_sampler(**mesh):
+    """It gets each rank's own share of the requests."""
+    strategy, recorder = toy.strategy_named("fsdp" if mesh else "naive", **mesh), toy.Recorder()
+    actor, optimizer = strategy.prepare(toy.with_adam(Actor(tiny_model("llama"))))
+    settings = {"max_steps": 1, "batch_size": 3, "max_new_tokens": 6, "kl_coef": 0, "progress": False}
+    options = {"reward": toy.even_share, "sampler": ActorSampler(actor), "callbacks": [recorder], "tokenizer": None}
+    GRPOTrainer(strategy, actor, optimizer, **options | settings).fit(toy.rows_for("grpo"))
+    return recorder.batches
+
+
+def merged_into_lora(base):
+    strategy = toy.strategy_named("fsdp", pipeline_parallel=2)
+    model, _ = strategy.prepare(toy.with_adam(Actor(AutoModelForCausalLM.from_pretrained(base), 2)))
+    strategy.load_model(model, f"{base}-teacher")
+    return model.state_dict()["model.model.embed_tokens.weight"]
+
+
 def refused(model, **mesh):
     return toy.error_of(lambda: toy.strategy_named("fsdp", **mesh).prepare(toy.with_adam(model())))
 
@@ -76,6 +96,8 @@ def cases(folder, base, run):
     yield ("axes",), axes
     yield ("own loop",), partial(own_loop, tensor_parallel=2, pipeline_parallel=2)
     yield ("own loop", "context"), partial(own_loop, context_parallel=2)
+    yield ("own sampler",), partial(own_sampler, tensor_parallel=2)
+    yield ("merged",), partial(merged_into_lora, base)
     yield ("failing loss",), partial(failing_loss, folder)
     yield ("other reward model",), partial(other_reward_model, folder)
     yield ("refused", "module"), partial(refused, partial(nn.Linear, 2, 2), context_parallel=2)

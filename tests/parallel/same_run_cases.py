@@ -28,6 +28,7 @@ VARIANTS = {
     "tied lora": ({"tie_word_embeddings": True}, {"lora_rank": 2, "lora_train_tokens": [5, 290, 291]}),
     "biases": ({"attention_bias": True, "mlp_bias": True, "vocab_size": 301, "pad_token_id": 299}, {}),
     "prepacked": ({"hidden_size": 512, "head_dim": 128, "intermediate_size": 256, "initializer_range": 0.02}, {}),
+    "unplanned norms": ({"use_qk_norm": True}, {}),
     "checkpointing": ({}, {"gradient_checkpointing": True}),
     "one micro-batch": ({}, {"micro_batch_tokens": 4096}),
     "one row": ({}, {"batch_size": 1}),
@@ -70,6 +71,7 @@ QUICK = [
     Case("context2", "sft", strategy=GEMINI),
     Case("tensor2", "grpo", "qwen3", "entropy"),
     Case("tensor2", "grpo", "llama", "prepacked"),
+    Case("tensor2", "rm", "glm4_moe", "unplanned norms"),
     Case("tensor2", "sft", "llama", "tied lora"),
     Case("tensor2", "distill", "llama", "biases"),
     Case("pipeline2", "rm", "qwen3_moe"),
@@ -98,6 +100,7 @@ ALL = [
     *(Case(axes, name, "llama", "tied") for axes in ("context3", "pipeline3") for name in ALGORITHMS),
     Case("context2 tensor2 pipeline2", "ppo", "qwen3_moe", "tied"),
 ]
+ALL.remove(Case("pipeline2", "grpo", "olmoe"))  # it has no plan for that
 ALL = [case for case in ALL if not (case.strategy == GEMINI and case.algorithm in toy.ONLINE)]  # bf16 flips tokens
 PARTS = 40
 """How many of those one launch runs."""

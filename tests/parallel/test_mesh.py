@@ -94,6 +94,15 @@ def test_a_users_own_loop_and_state_dicts_work_under_a_mesh(case, mesh):
         assert distance(moments, expected_moments) < 1e-5 and distance(weights, expected_weights) < 1e-4
 
 
+def test_a_sampler_of_ones_own_draws_from_the_whole_actor(case):
+    assert case("own sampler") == [mesh_cases.own_sampler()] * 4
+
+
+def test_a_merged_model_loads_into_a_pipeline_with_lora(case, folder):
+    expected = load_file(f"{make_models(folder, MOVED)}-teacher/model.safetensors")["model.embed_tokens.weight"]
+    assert all(weight.equal(expected) for weight in case("merged"))
+
+
 def test_a_loss_that_fails_on_the_last_stage_ends_every_rank_with_its_error(case):
     assert all("ZeroDivisionError" in error for error in case("failing loss"))
 

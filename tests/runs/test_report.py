@@ -83,7 +83,7 @@ def test_in_a_browser_the_charts_draw_and_markup_stays_text(ppo, agent, tmp_path
 
 def test_a_run_ends_with_its_curves_samples_time_and_settings(ppo):
     document = parsed(ppo / "report.html")
-    steps, evaluations, samples = (list(files.read_rows(ppo / name)) for name in files.LOGS)
+    steps, evaluations, samples = (list(files.read_rows(ppo / name)) for name in files.LOGS[:3])
     training, evaluation = traces(document, "reward")
     assert (training["x"], evaluation["x"]) == ([1, 2, 3], [0, 1, 2, 3])
     assert training["y"] == pytest.approx([row["reward"] for row in steps], rel=1e-5)
@@ -214,3 +214,31 @@ def test_a_report_that_fails_costs_no_model(tmp_path, monkeypatch, caplog):
     assert "the run is saved, but its report is not: division by zero" in caplog.text
     assert (tmp_path / "model/model.safetensors").exists()
     assert lock.read(tmp_path / "run.json")["finished_at"] == 1
+
+
+def test_a_few_of_each_steps_rollouts_are_logged_and_shown(tmp_path, tokenizer):
+    recorder = toy.Recorder()
+    run = train("grpo", tmp_path / "run", max_steps=10, tokenizer=tokenizer, callbacks=[recorder], mini_batch_size=12)
+    logged = toy.logged(run, files.ROLLOUTS)
+    assert [row["step"] for row in logged] == [step for step in range(1, 11) for _ in range(4)]
+    first = recorder.experiences[0].reward[:3].tolist()
+    assert [row["reward"] for row in logged[:2]] == pytest.approx([max(first), min(first)])
+    shown = rows(parsed(run / "report.html"), "#rollouts")[1:]
+    assert [row[0].split()[1] for row in shown[::2]] == ["1", "2", "3", "4", "6", "7", "8", "10"]
+    assert {len(row) for row in shown} == {3}
+    assert not (train("grpo", tmp_path / "quiet", max_steps=1, log_rollouts=0) / files.ROLLOUTS).exists()
+
+
+def test_runs_are_ranked_by_their_best_evaluation_with_digits_that_tell_them_apart(ppo, tmp_path):
+    for name, rewards in {"b": [0.1, 0.70001, 0.2], "a": [0.1, 0.3, 0.70004], "c": [0.1, 0.70001, 0.5]}.items():
+        (log := shutil.copytree(ppo, tmp_path / name) / files.EVALUATIONS).unlink()
+        files.append_rows(log, [{"step": step, "eval_reward": reward} for step, reward in enumerate(rewards)])
+    offline = train("sft", tmp_path / "sft", max_steps=1)
+    assert rows(
+        parsed(write_report([*(tmp_path / name for name in "bac"), offline], tmp_path / "all.html")), "#ranking"
+    ) == [
+        ["rank", "run", "best eval_reward", "step"],
+        ["1", "a", "0.70004", "2"],
+        ["2", "b", "0.70001", "1"],
+        ["2", "c", "0.70001", "1"],
+    ]

@@ -84,7 +84,7 @@ def train(folder, case, **changes):
     settings |= {"max_steps": 2, "lr": 0.1, "adam_eps": 1.0, "progress": False, "report": False}
     settings |= {"strategy": case.strategy, "lora_rank": 2 * case.lora, "offload": case.offload}
     settings |= {"precision": case.precision} | ({"initial_scale": 64} if case.precision == "fp16" else {})
-    if name in toy.ONLINE:
+    if name in toy.REWARDED:
         # At a high temperature, rounding in half precision is too small to change a sampled token.
         settings |= {"max_new_tokens": 4, "num_samples": 2, "temperature": 1 if case.precision == "fp32" else 20}
         settings |= {"reward": reward}

@@ -32,6 +32,8 @@ def sizes_for(model: PreTrainedModel) -> tuple[int, ...]:
     plan, experts = list(_plan(model)), _experts(model)
     if not families.packs(model.config) or not (plan or experts):
         return (1,)
+    if any(weight.ndim > 1 for weight in _per_head_weights(model)):  # such a norm has a row for each head
+        return (1,)
     counts = [block.num_experts for block in experts]
     for block, layer, style in plan:
         if style in _DIMENSIONS and (families.is_linear(layer) or isinstance(layer, LoraLinear)):
@@ -60,7 +62,7 @@ def split_dimensions(model: PreTrainedModel) -> dict[nn.Parameter, int]:
 def partial_gradients(model: PreTrainedModel) -> set[nn.Parameter]:
     """The whole weights that each rank uses for a part of the work, so that the ranks' gradients add up."""
     inside = [layer for _, layer, _ in _plan(model)] + _experts(model)
-    norms = {weight for _, layer, style in _plan(model) if style == _PER_HEAD for weight in layer.parameters()}
+    norms = _per_head_weights(model)
     adapters = (module for layer in inside for module in layer.modules() if isinstance(module, Adapter))
     return norms.union(*((adapter.lora_A, adapter.lora_B) for adapter in adapters))
 
@@ -126,6 +128,16 @@ def _plan(model: PreTrainedModel) -> Iterator[tuple[nn.Module, Any, str]]:
     for name, module in body.named_modules():
         if "." in name and ".experts" not in name and (style := plan.get(re.sub(r"\.\d+\.", ".*.", name))):
             yield body.get_submodule(name.rpartition(".")[0]), module, style
+
+
+def _per_head_weights(model: PreTrainedModel) -> set[nn.Parameter]:
+    """Those of the norms in an attention that is split by heads. Some plans leave them out."""
+    plan = list(_plan(model))
+    blocks = {block for block, _, style in plan if style == _COLUMNS and hasattr(block, "layer_idx")}
+    split = {layer for _, layer, style in plan if style in _DIMENSIONS}
+    norms = [child for block in blocks for child in block.children() if child not in split]
+    norms += [layer for _, layer, style in plan if style == _PER_HEAD]
+    return {weight for norm in norms for weight in norm.parameters()}
 
 
 def _experts(model: PreTrainedModel) -> list[Any]:

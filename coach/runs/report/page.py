@@ -84,6 +84,7 @@ def _template() -> jinja2.Template:
     environment.filters |= {"number": _number, "duration": _duration, "setting": _setting}
     environment.globals |= {"private": PRIVATE, "summary": summary}
     environment.globals |= {f.__name__: f for f in (colour, metric_charts, round_charts, samples, episodes, error_turn)}
+    environment.filters["turns"] = _turns
     return environment.get_template("page.html")
 
 

@@ -9,8 +9,9 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count, groupby, takewhile
+from itertools import count, groupby, islice, takewhile
 from pathlib import Path, PurePath
+from statistics import fmean
 from typing import Any
 
 import yaml
@@ -23,6 +24,7 @@ from coach.runs.settings import private_labels, shareable, stated_settings
 
 Row = dict[str, Any]
 
+_ROLLOUT_STEPS, _ROLLOUTS_A_STEP = 8, 8
 _PHASES = ("sampling", "reward", "scoring", "learning")
 _STAGES = {
     "experts": "playing the expert",
@@ -53,6 +55,8 @@ class Run:
     episodes: list[list[Row]] = field(default_factory=list)
     """The test episodes of each round."""
     stages: list[Row] = field(default_factory=list)
+    rollouts: list[list[Row]] = field(default_factory=list)
+    """The logged responses of a few steps, from the first to the last."""
 
     @property
     def trainer(self) -> str:
@@ -96,7 +100,8 @@ def _read(folder: Path, name: str) -> Run:
     if record["identity"]["trainer"] != "IPRPipeline":
         steps, evaluations = (list(files.read_rows(folder / log)) for log in (files.METRICS, files.EVALUATIONS))
         samples = redacted(_first_and_last(folder / files.SAMPLES), labels)
-        return Run(name, record, shown, stated, steps, evaluations, samples)
+        rollouts = redacted(_spread_steps(folder / files.ROLLOUTS, [row["step"] for row in steps]), labels)
+        return Run(name, record, shown, stated, steps, evaluations, samples, rollouts=rollouts)
     rounds = list(takewhile(Path.is_dir, (folder / f"round-{number}" for number in count())))
     steps, evaluations = [], []
     for number, training in enumerate(path / "training" for path in rounds):
@@ -113,6 +118,12 @@ def _first_and_last(path: Path) -> list[list[Row]]:
     for _, rows in groupby(files.read_rows(path), key=lambda row: row["step"]):
         kept[1:] = [list(rows)]
     return kept
+
+
+def _spread_steps(path: Path, steps: Sequence[int]) -> list[list[Row]]:
+    wanted = {steps[number * (len(steps) - 1) // (_ROLLOUT_STEPS - 1)] for number in range(_ROLLOUT_STEPS) if steps}
+    by_step = groupby(files.read_rows(path), key=lambda row: row["step"])
+    return [list(islice(rows, _ROLLOUTS_A_STEP)) for step, rows in by_step if step in wanted]
 
 
 def _parse_file(path: Path, absent: Any) -> Any:
@@ -165,6 +176,48 @@ def headlines(run: Run) -> list[Headline]:
                 result.append(Headline(name, values[0], values[-1]))
                 break
     return result
+
+
+@dataclass(frozen=True)
+class Place:
+    """A run in a ranking. Runs with the same value share their rank."""
+
+    rank: int
+    run: Run
+    value: str
+    step: int
+
+
+def rankings(runs: Sequence[Run]) -> dict[str, list[Place]]:
+    """For each measure that several runs have, those runs from the best down, with the digits that tell them apart."""
+    results = defaultdict[str, list[tuple[float, int, Run]]](list)
+    for run in runs:
+        if best := _best(run):
+            results[best[0]].append((*best[1:], run))
+    ranked = {}
+    for measure, entries in results.items():
+        entries.sort(key=lambda entry: entry[0], reverse="reward" in measure)
+        values = [value for value, _, _ in entries]
+        digits = next(n for n in count(3) if len({f"{value + 0.0:.{n}g}" for value in values}) == len(set(values)))
+        ranked[measure] = [
+            Place(values.index(value) + 1, run, f"{value:#.{digits}g}", at) for value, at, run in entries
+        ]
+    return {measure: places for measure, places in ranked.items() if places[1:]}
+
+
+def _best(run: Run) -> tuple[str, float, int] | None:
+    """The run's measure, its best value, and the step of that. A training step's would only be its luckiest batch."""
+    if run.is_pipeline:
+        rounds, best = run.results.get("rounds"), run.results.get("best_round", 0)
+        return ("best validation reward, by round", rounds[best]["validation_reward"], best) if rounds else None
+    name, pick = ("reward", max) if run.is_online else (run.losses[0], min)
+    kind = "" if run.is_online else f" of {run.trainer}"  # two methods' losses are on different scales
+    if rows := [row for row in run.evaluations if is_number(row.get(f"eval_{name}"))]:
+        row = pick(rows, key=lambda row: row[f"eval_{name}"])
+        return f"best eval_{name}{kind}", row[f"eval_{name}"], row["step"]
+    if rows := [row for row in run.steps[-math.ceil(len(run.steps) / 10) :] if is_number(row.get(name))]:
+        return f"mean {name}{kind} in the last tenth of training", fmean(row[name] for row in rows), rows[-1]["step"]
+    return None
 
 
 def phases(run: Run) -> dict[str, float]:

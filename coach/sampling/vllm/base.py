@@ -116,7 +116,7 @@ class VLLMSampler(Sampler):
             "temperature": 0.0 if config.greedy else config.temperature,
             "top_k": config.top_k or 0,
             "top_p": config.top_p,
-            "min_p": 0.0,
+            "min_p": config.min_p,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
             "repetition_penalty": config.repetition_penalty,

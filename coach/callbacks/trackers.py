@@ -1,10 +1,13 @@
-"""Logging to Weights & Biases."""
+"""Logging to Weights & Biases, and to MLflow."""
 
 import inspect
 import json
 import os
+import re
+import time
 from dataclasses import fields
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -83,13 +86,12 @@ class WeightsAndBiases(Callback):
     def _start(self, run: TrainerView | PipelineView) -> None:
         if run.strategy.rank:
             return
-        output, strategy = run.config.output, run.strategy
+        output = run.config.output
         defaults = {"project": "coach", "name": output and Path(output).name, "dir": output}
         options = _unless_in_environment(defaults)
         options |= {"reinit": "create_new", "allow_val_change": True}
         options |= self._options | ({"id": self._id, "resume": "allow"} if self._id else {})
-        resolved = {"strategy": strategy.name, "precision": strategy.precision, "seed": strategy.seed}
-        settings = {field.name: getattr(run.config, field.name) for field in fields(run.config)} | resolved
+        settings = _settings_of(run)
         options["config"] = shareable(settings) | self._options.get("config", {})
         self._labels = private_labels(settings)
         user_settings = self._options.get("settings") or {}
@@ -119,6 +121,80 @@ class WeightsAndBiases(Callback):
         if self._run:
             self._run.finish()
             self._run = None
+
+
+class MLflow(Callback):
+    """Logs harmless settings and metrics from rank 0. By default the store is that of MLFLOW_TRACKING_URI.
+
+    A resumed run goes on in the same MLflow run, and a fork gets a new one. So does each training of an agent pipeline.
+    """
+
+    def __init__(
+        self, tracking_uri: str | None = None, experiment: str | None = None, run_name: str | None = None
+    ) -> None:
+        if find_spec("mlflow") is None:
+            raise CoachError("MLflow needs `pip install mlflow`, which is coach's extra of that name")
+        self._uri, self._name = tracking_uri, run_name
+        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "coach")
+        self._id: str | None = None
+        self._client: Any = None
+
+    def on_fit_start(self) -> None:
+        if self.trainer.strategy.rank:
+            return
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient, MlflowException, entities
+
+        self._stopped, self._entities, output = False, entities, self.trainer.config.output
+        try:
+            self._client = client = MlflowClient(self._uri)
+            if self._id and self.trainer.resumed:
+                client.update_run(self._id, "RUNNING")
+                return
+            found = client.get_experiment_by_name(self._experiment)
+            experiment = found.experiment_id if found else client.create_experiment(self._experiment)
+            name = self._name or (f"round-{self.pipeline.round}" if self.pipeline else output and Path(output).name)
+            self._id = client.create_run(experiment, run_name=name).info.run_id
+            settings = shareable(_settings_of(self.trainer))
+            client.log_batch(self._id, params=[entities.Param(key, str(value)) for key, value in settings.items()])
+        except MlflowException as error:
+            raise CoachError(f"MLflow did not start: {redacted(str(error))}") from error
+
+    def on_step_end(self, metrics: dict[str, float]) -> None:
+        self._log({name: value for name, value in metrics.items() if name != "step" and not name.startswith("eval_")})
+
+    def on_evaluate(self, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
+        self._log(metrics)
+
+    def on_stop(self) -> None:
+        self._end("KILLED")
+
+    def on_fit_end(self) -> None:
+        self._end("FINISHED")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"id": self._id}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._id = state["id"]
+
+    def _log(self, metrics: dict[str, float]) -> None:
+        if self._client:
+            now, step = round(time.time() * 1000), self.trainer.step
+            numbers = {
+                re.sub(r"[^\w./ -]", "_", name): one for name, one in metrics.items() if isinstance(one, int | float)
+            }
+            self._client.log_batch(self._id, [self._entities.Metric(*item, now, step) for item in numbers.items()])
+
+    def _end(self, status: str) -> None:
+        if self._client and not self._stopped:
+            self._stopped = True
+            self._client.set_terminated(self._id, status)
+
+
+def _settings_of(run: TrainerView | PipelineView) -> dict[str, Any]:
+    resolved = {"strategy": run.strategy.name, "precision": run.strategy.precision, "seed": run.strategy.seed}
+    return {field.name: getattr(run.config, field.name) for field in fields(run.config)} | resolved
 
 
 def _text(content: Any, labels: dict[str, str]) -> str:
