@@ -185,6 +185,8 @@ def install():
     """From now on this process has one CUDA device for each local rank."""
     torch.jit._state.disable()  # ColossalAI scripts functions on import, and TorchScript cannot read the patches
     torch.compile = lambda function, **options: function  # compiled code would bypass the rules
+    # Under inference mode composite operators reach the rules whole, and `to` would pass for a view.
+    _replace(torch, "inference_mode", lambda real, mode=True: torch.no_grad() if mode else real(mode))
     kernels.register()
     _patch_tensors()
     _patch_cuda()
