@@ -18,7 +18,7 @@ from coach.runs import files
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ARMS = {
-    "GRPO": ("grpo", ""),
+    "GRPO": ("grpo", "--max_steps 200"),
     "TRPA": ("trpa", ""),
     "TRPA with the published beta": ("trpa", "--beta 0.1"),
 }

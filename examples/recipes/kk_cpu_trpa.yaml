@@ -10,5 +10,6 @@ max_new_tokens: 12
 stop_strings: ["</answer>"]
 max_steps: 200
 lr: 1.0e-3
+beta: 2  # at the published 0.1 nothing holds the policy, and its samples stop differing
 eval_greedy: true
 eval_steps: 100
