@@ -45,6 +45,6 @@ def test_whatever_coach_imports_is_required_or_has_an_extra(wheel):
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     others = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"coach"}
-    needed = {canonicalize_name({"yaml": "pyyaml"}.get(module, module)) for module in others}
+    needed = {canonicalize_name({"yaml": "pyyaml", "openenv": "openenv-core"}.get(module, module)) for module in others}
     assert "torch" in needed
     assert needed - declared == set()

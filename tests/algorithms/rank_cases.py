@@ -18,7 +18,7 @@ METHODS = {
     "distill-samples": ("distill", {"on_policy": True, "max_new_tokens": 5, "lora_rank": 2}),
     "orpo": ("dpo", {"loss": "orpo", "reference": None}),
     "simpo": ("dpo", {"loss": "simpo", "reference": None}),
-    "online-dpo": ("online_dpo", SAMPLED | {"mini_batch_size": 6}),
+    "online-dpo": ("online_dpo", SAMPLED),
     "rejection-sampling": ("rejection_sampling", SAMPLED | {"reference": None}),
     "reinforce": ("grpo", SAMPLED | {"advantage": "reinforce_pp", "num_samples": 1, "kl_coef": 0.1, "min_p": 0.1}),
     "following": ("grpo", SAMPLED | {"ref_sync_steps": 1, "ref_sync_alpha": 0.6, "kl_coef": 0.1, "adam_eps": 1e-3}),

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from coach import CoachError
+from coach.config.training import TrainConfig
 from coach.data import DataConfig, Prompt, load_groups, load_prompts, sources
 from coach.data.inputs import Source
 from coach.keys import permutation
@@ -83,14 +84,17 @@ def test_a_folder_is_its_files_in_order_and_its_splits_are_never_pooled(plain, t
 
 
 def test_a_hub_name_is_loaded_with_its_subset_and_split(plain, monkeypatch):
-    def load_dataset(name, subset, split):
+    def load_dataset(name, subset, split, streaming):
         if name != "me/set":
             raise ConnectionError("offline")
-        return datasets.Dataset.from_dict({"text": [f"{subset} {split}"]})
+        rows = datasets.Dataset.from_dict({"text": [f"{subset} {split}"]})
+        return rows.to_iterable_dataset() if streaming else rows
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     train, evaluation = load_prompts("me/set", "me/set@main#test", plain, DataConfig(), seed=0)
     assert (contents(train), contents(evaluation)) == (["None train"], ["main test"])
+    streamed, _ = load_prompts("me/set", None, plain, TrainConfig(streaming=True, max_steps=1), seed=0)
+    assert streamed.stream[2].content == "None train"
     with pytest.raises(CoachError, match="needs a #SPLIT"):
         load_prompts("me/set", "me/set", plain, DataConfig(), seed=0)
     with pytest.raises(CoachError, match=r"me/other: no such file or folder, .* offline"):

@@ -54,7 +54,11 @@ def test_a_class_a_function_or_a_name(own):
 @pytest.mark.parametrize(
     ("spec", "args", "message"),
     [
-        ("shopp", {}, "unknown environment 'shopp': choose from sql, shop, textworld, tools, or give file.py:Class"),
+        (
+            "shopp",
+            {},
+            "unknown environment 'shopp': choose from sql, shop, textworld, openenv, tools, or give file.py:Class",
+        ),
         ("@own.py", {}, "must name a file and something in it"),
         ("@other.py:Needs", {}, "there is no file"),
         ("@own.py:Need", {}, "has no function or class 'Need'; it has Needs, Half, make"),

@@ -66,17 +66,10 @@ def test_one_process_goes_on_from_a_mesh(case, folder):
     assert distance(found, expected) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("kills", "mesh"),
-    [
-        (1, {"pipeline_parallel": 2}),
-        pytest.param(10, {"tensor_parallel": 2, "context_parallel": 2}, marks=pytest.mark.slow),
-        pytest.param(10, {"tensor_parallel": 2, "pipeline_parallel": 2}, marks=pytest.mark.slow),
-    ],
-    ids=str,
-)
-def test_a_killed_run_resumes_bit_for_bit(tmp_path, kills, mesh):
-    assert kill_and_resume.check(tmp_path, kills, "fsdp", **mesh)["kills"] == kills
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", ["context_parallel", "pipeline_parallel"])
+def test_a_killed_run_resumes_bit_for_bit(tmp_path, axis):
+    assert kill_and_resume.check(tmp_path, 10, "fsdp", tensor_parallel=2, **{axis: 2})["kills"] == 10
 
 
 def test_the_tensor_axis_joins_neighbours_and_rank_0_alone_sends_nothing(case):

@@ -22,7 +22,7 @@ from coach.rewards import Reward, base, load_reward, timeouts
 from coach.rewards.rules import TAGS
 from coach.rollouts.responders import Responder
 from coach.rollouts.statistics import summarise
-from coach.sampling import Response
+from coach.sampling import ActorSampler, Response
 from coach.strategies.world import World
 from tests.rewards.test_rules import CHATML, KK_ROW, ROLES, answered
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -35,7 +35,13 @@ def respond(tokenizer, rewards, rows=ROWS, texts=("1", "2"), world=None, finishe
     """The scored samples of a policy that answers each row with `texts`."""
     config, actor = OnlineConfig(num_samples=len(texts), **scoring), Actor(tiny_model("gpt2", vocab_size=320))
     strategy = SimpleNamespace(world=world or World.alone(), seed=0)
-    responder = Responder(actor, list(map(load_reward, rewards)), tokenizer=tokenizer, config=config, strategy=strategy)
+    options = {
+        "tokenizer": tokenizer,
+        "config": config,
+        "strategy": strategy,
+        "sampler": ActorSampler(actor, tokenizer),
+    }
+    responder = Responder(actor, list(map(load_reward, rewards)), **options)
     written = [(*tokenizer(text)["input_ids"], *[0] * finished) for text in texts] * len(rows)
     responses = [Response(number, ids, [0] * len(ids), finished, 0) for number, ids in enumerate(written)]
     with mock.patch("coach.rollouts.responders.sample", return_value=responses):
