@@ -45,7 +45,7 @@ def respond(tokenizer, rewards, rows=ROWS, texts=("1", "2"), world=None, finishe
     written = [(*tokenizer(text)["input_ids"], *[0] * finished) for text in texts] * len(rows)
     responses = [Response(number, ids, [0] * len(ids), finished, 0) for number, ids in enumerate(written)]
     with mock.patch("coach.rollouts.responders.sample", return_value=responses):
-        return responder.respond(load_prompts(rows, None, tokenizer, config, seed=0)[0], "train", 0)
+        return responder.score(responder.draw(load_prompts(rows, None, tokenizer, config, seed=0)[0], "train", 0))
 
 
 def failing_on_b(trouble, is_async=False):
