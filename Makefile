@@ -31,7 +31,7 @@ test: lint browser $(NEWER_COLOSSALAI) $(TEXTWORLD) $(TRITON)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 # ALFWorld's planner takes minutes to compile, so its few tests run only here.
-test-slow: $(DEV_READY) $(TEXTWORLD) $(OLDER_TRANSFORMERS)
+test-slow: $(DEV_READY) $(NEWER_COLOSSALAI) $(TEXTWORLD) $(OLDER_TRANSFORMERS)
 	$(INSTALL) --no-deps fast-downward-textworld==20.6.4
 	$(BIN)/pytest tests/environments/test_textworld.py
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile --durations 10

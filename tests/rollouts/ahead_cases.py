@@ -125,7 +125,7 @@ def from_an_object(folder, **layout):
 
 def cases(folder, strategy, *names):
     with FileLock(folder / "lock"):
-        if not (folder / "base").exists():
+        if not (folder / "base/config.json").exists():  # transformers writes it on a group's rank 0 alone
             tiny_folder(folder / "base", "llama")
     layout = {"sampler_ranks": int(os.environ["SAMPLER_RANKS"]), "strategy": strategy}
     for name in names:

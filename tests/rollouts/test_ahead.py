@@ -106,7 +106,13 @@ def test_each_tokens_gradient_has_its_capped_ratio(folder, cap):
 
 
 @pytest.mark.parametrize(
-    ("layout", "name"), [(key, name) for key, (_, _, *own) in LAYOUTS.items() for name in own if name in RUNS]
+    ("layout", "name"),
+    [
+        pytest.param(key, name, marks=[pytest.mark.slow] * (key != "1 + 2"))
+        for key, (_, _, *own) in LAYOUTS.items()
+        for name in own
+        if name in RUNS
+    ],
 )
 def test_every_layout_gives_one_processs_samples_and_gradients(on_ranks, folder, layout, name):
     (samples, gradients, log), by_rank = alone(folder, name), launched(on_ranks, layout)(name)

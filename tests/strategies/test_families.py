@@ -8,8 +8,8 @@ from tests.models.reference import distance, gradients, plain_log_probs, plain_v
 from tests.strategies.family_cases import build, gradients_of, planned
 
 CASES = [
-    pytest.param(which, version, *case, marks=marks)
-    for which, marks in (("quick", ()), ("rest", pytest.mark.slow))
+    pytest.param(which, version, *case, marks=[pytest.mark.slow] * ((which, version) != ("quick", "0.3.6")))
+    for which in ("quick", "rest")
     for version in ("0.3.6", "0.5.0")
     for case in planned(version, which)
 ]
