@@ -7,6 +7,7 @@ process. Linux only.
 """
 
 import json
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -64,7 +65,7 @@ def move_on(folder: Path, step: int) -> None:
 
 def main(folder: Path) -> None:
     sys.path.append(str(Path(__file__).parents[1]))
-    from tests.tiny import tiny_folder
+    tiny_folder = pkgutil.resolve_name("tests.tiny:tiny_folder")  # an import would have mypy check the tests
 
     def measure(name: str, steps: int) -> None:
         print(f"| {name} | ", end="", flush=True)
