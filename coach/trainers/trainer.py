@@ -477,7 +477,7 @@ class Trainer(Generic[C]):
             lambda: StartPlanner(config, self.source, identity, self.optimizers, sources).start(previous)
         )
         self._store.open(previous, start, settings, identity, sources)
-        position = start.position or self.position
+        position = start.position or Position(draws=self.position.draws)
         same_data = identity["data"] == previous.state.get("identity", identity)["data"]
         self.source.streams["data"].seek(position.draws.get("data", 0), position.stream if same_data else None)
         if previous.source and (manifest := previous.manifest):

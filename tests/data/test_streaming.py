@@ -148,3 +148,12 @@ def test_a_bad_row_is_named_and_the_run_goes_on_once_it_is_mended():
 def test_mistakes_are_named(data, settings, message):
     with pytest.raises(CoachError, match=message):
         train("sft", data, "run", **settings)
+
+
+def test_a_second_fit_starts_its_own_stream():
+    recorder = toy.Recorder()
+    trainer, _ = toy.toy_run("sft", toy.strategy_named("naive"), streaming=True, max_steps=6, callbacks=[recorder])
+    for seed in (0, 1):
+        trainer.fit(rows := toy.rows_for("sft", 40, seed))
+        assert all(group in rows for batch in recorder.batches[-6:] for group in batch)
+    assert len(recorder.batches) == 12
