@@ -151,7 +151,7 @@ class Experience(Batch):
 
     def by_prompt(self) -> list[list[Rollout]]:
         """The rollouts of each prompt."""
-        return [list(group) for _, group in groupby(self.rollouts, key=lambda rollout: rollout.sample.draw)]
+        return rollouts_by_prompt(self.rollouts)
 
     def per_token(self, of: Callable[[Rollout], Tensor | float | None]) -> Tensor:
         """[tokens] What `of` gives for each rollout, end to end. One number stands for each of a rollout's tokens."""
@@ -206,6 +206,11 @@ class Experience(Batch):
 def by_prompt(samples: Iterable[Sample]) -> list[list[Sample]]:
     """The consecutive `samples` that come from one draw of a prompt."""
     return [list(group) for _, group in groupby(samples, key=lambda sample: sample.draw)]
+
+
+def rollouts_by_prompt(rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
+    """As `by_prompt`."""
+    return [list(group) for _, group in groupby(rollouts, key=lambda rollout: rollout.sample.draw)]
 
 
 def groups_of(samples: Iterable[Sample]) -> list[Group]:

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from coach.config.data import DataConfig
 from coach.data.cells import (
@@ -40,9 +40,6 @@ from coach.data.cells import (
 )
 from coach.data.columns import CHOSEN, CONVERSATIONS, HISTORIES, REJECTED, TOOLS
 from coach.errors import CoachError
-
-if TYPE_CHECKING:
-    from datasets import Dataset
 
 FORMATS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".txt")
 
@@ -129,11 +126,6 @@ def file_digest(path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise CoachError(f"{path}: cannot read the file: {error}") from None
-
-
-def read_dataset(dataset: Dataset, name: object, config: DataConfig) -> Iterator[Record]:
-    """The rows of a `datasets.Dataset`, as its features decode them."""
-    return arrow_records(dataset if dataset.format["type"] == "custom" else dataset.with_format(None), name, config)
 
 
 def _read_text(file: IO[str], path: Path, bookmark: Bookmark) -> Iterator[Record]:

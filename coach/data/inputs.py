@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from coach.config.data import DataConfig
 from coach.data import reasoning_gym
 from coach.data.cells import Record, place
-from coach.data.files import FORMATS, file_digest, format_of, read_dataset, read_file
+from coach.data.files import FORMATS, arrow_records, file_digest, format_of, read_file
 from coach.downloads import downloading
 from coach.errors import CoachError
 
@@ -161,10 +162,20 @@ class Input:
         if self.files is not None:
             for path in self.files:
                 yield from read_file(path, config, is_column)
-        elif is_dataset(self.rows):
-            yield from read_dataset(self.rows, self.name, config)
         else:
-            yield from (Record(place(self.name, number), row) for number, row in enumerate(self.rows, 1))
+            yield from self.rows_after(0, config)
+
+    def rows_after(self, skipped: int, config: DataConfig) -> Iterator[Record]:
+        """Those of a dataset, or of rows in memory. The first `skipped` are not read if the rows have an index."""
+        rows = self.rows
+        if (is_arrow := is_dataset(rows)) and rows.format["type"] != "custom":
+            rows = rows.with_format(None)  # as its features decode them
+        if skipped:
+            indexed = is_arrow or isinstance(rows, Sequence)
+            rows = map(rows.__getitem__, range(skipped, len(rows))) if indexed else islice(rows, skipped, None)
+        if is_arrow:
+            return arrow_records(rows, self.name, config, skipped)
+        return (Record(place(self.name, number), row) for number, row in enumerate(rows, skipped + 1))
 
     def identity(self) -> list[Any] | None:
         """What names the rows in the cache. Rows in memory have no such name."""

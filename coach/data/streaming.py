@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from coach.data.cells import Record, place
+from coach.data.cells import Record
 from coach.data.files import Bookmark, arrow_records, read_file
 from coach.data.inputs import Input, is_dataset
 from coach.data.preparing import Preparer
@@ -83,13 +83,7 @@ class _Reader:
                 rows.load_state_dict(bookmark.offset)
             bookmark.tell = rows.state_dict
             return arrow_records(rows, source.name, config, first)
-        if is_dataset(rows):
-            rows = rows if rows.format["type"] == "custom" else rows.with_format(None)
-            return arrow_records(map(rows.__getitem__, range(first, len(rows))), source.name, config, first)
-        rest = (
-            map(rows.__getitem__, range(first, len(rows))) if isinstance(rows, Sequence) else islice(rows, first, None)
-        )
-        return (Record(place(source.name, number), row) for number, row in enumerate(rest, first + 1))
+        return source.rows_after(first, config)
 
 
 class _Chunk(NamedTuple, Generic[T]):

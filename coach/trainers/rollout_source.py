@@ -17,6 +17,7 @@ from coach.data.rows import digest as row_digest
 from coach.environments.base import EnvironmentFactory, Task
 from coach.environments.tools import rewards_of
 from coach.errors import CoachError
+from coach.experience import rollouts_by_prompt
 from coach.keys import permutation
 from coach.plugins import redacted
 from coach.rewards.reward_set import check_rows
@@ -221,7 +222,7 @@ class RolloutSource(Source):
 
     def _mini_batches(self, rollouts: list[Rollout], epoch: int) -> Iterator[Iterator[Rollout]]:
         """One pass in a keyed order. A prompt's samples stay together, so that they share it."""
-        groups = Experience.of(rollouts).by_prompt()
+        groups = rollouts_by_prompt(rollouts)
         order = permutation(len(groups), self._seed, "mini-batches", self._trainer.step, epoch)
         units, size = [groups[index] for index in order], self._config.mini_batch_size
         if self._algorithm.whole_groups:
