@@ -49,7 +49,8 @@ def start(folder: Path, steps: int) -> None:
 
 def move_on(folder: Path, step: int) -> None:
     from coach.config.data import DataConfig
-    from coach.data.files import Bookmark, read_file
+    from coach.data.cells import Bookmark
+    from coach.data.files import read_file
     from coach.runs.checkpoint import Manifest
 
     bookmark, began = Bookmark(), time.perf_counter()

@@ -6,9 +6,11 @@ A file may hold a list or an object as such, and a table holds it as JSON text.
 import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from coach.errors import CoachError
@@ -21,6 +23,7 @@ MAX_MESSAGES = 1000
 TOO_LARGE = f"the row is longer than the limit of {MAX_CHARACTERS:,} characters: split it into several"
 TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_DEPTH} levels"
 
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
 _MEDIA = re.compile(r"(input_)?(image|video|audio)s?(_(url|path|file)s?)?|pixel_values")
 # Python's parser needs hundreds of bytes for each character.
 _LONGEST_LITERAL = 2**19
@@ -37,6 +40,22 @@ class Record(NamedTuple):
     value: Any
 
 
+@dataclass
+class Bookmark:
+    """A place in a source, after so many `rows`. Whoever takes rows counts them, and a reader sets `tell`."""
+
+    rows: int = 0
+    offset: Any = None
+    """What the reader needs to go there without reading those rows, if it can."""
+    size: int | None = None
+    """That of the file. Once it differs, only `rows` holds."""
+    tell: Callable[[], Any] | None = None
+
+    def state(self) -> dict[str, Any]:
+        """The keywords for a bookmark at the place that is reached."""
+        return {"rows": self.rows, "offset": self.tell() if self.tell else self.offset, "size": self.size}
+
+
 def place(name: object, row: int, line: int | None = None) -> str:
     """Where a row is, in words. Rows and lines count from 1."""
     return f"{name}, row {row}" if line in (None, row) else f"{name}, row {row} (line {line})"
@@ -49,6 +68,16 @@ def naming(where: str) -> Iterator[None]:
         yield
     except CoachError as error:
         raise CoachError(f"{where}: {error}") from error.__cause__
+
+
+def check_decoded(text: str, path: Path, line: int) -> None:
+    """Refuse text, starting on `line`, that holds bytes which the encoding does not have."""
+    if ("\0" in text or not text.isascii()) and (match := _UNDECODED.search(text)):
+        line += text.count("\n", 0, match.start())
+        raise CoachError(
+            f"{path}, line {line}: the byte 0x{ord(match[0]) & 0xFF:02x} is not text in the encoding that the file is "
+            "read with. Save it as UTF-8, or name its --encoding, such as cp1252 or utf-16"
+        )
 
 
 def check_columns(count: int) -> None:

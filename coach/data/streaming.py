@@ -15,8 +15,8 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from coach.data.cells import Record
-from coach.data.files import Bookmark, arrow_records, read_file
+from coach.data.cells import Bookmark, Record
+from coach.data.files import arrow_records, read_file
 from coach.data.inputs import Input, is_dataset
 from coach.data.preparing import Preparer
 from coach.data.rows import Report, Rows, SourceItems, T, index_of

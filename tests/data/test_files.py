@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coach import CoachError
-from coach.data import files
+from coach.data import json_files
 from coach.data.cells import MAX_CHARACTERS
 from tests.data.helpers import chat, groups, prompts, texts
 
@@ -152,6 +152,6 @@ VALUES = st.recursive(
 @given(st.lists(st.fixed_dictionaries({"a": VALUES}), max_size=4), st.integers(1, 9), st.sampled_from([None, 1]))
 def test_json_reads_the_same_wherever_a_chunk_ends(rows, chunk, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_CHUNK", chunk)
+        patch.setattr(json_files, "_CHUNK", chunk)
         for text in (json.dumps(rows, indent=indent), "\n".join(map(json.dumps, rows))):
-            assert [record.value for record in files.read_json(io.StringIO(text), Path("a"))] == rows
+            assert [record.value for record in json_files.read_json(io.StringIO(text), Path("a"))] == rows

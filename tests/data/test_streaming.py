@@ -15,7 +15,7 @@ import pytest
 import coach
 from coach import CoachError
 from coach.config.training import TrainConfig
-from coach.data import files, load_prompts, sources, streaming
+from coach.data import files, json_files, load_prompts, sources, streaming
 from tests import toy
 from tests.tiny import tiny_folder
 
@@ -26,7 +26,7 @@ TEXTS = [f"café {number} " + "z" * (number % 7) for number in range(230)]
 def _small_parts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(streaming, "CHUNK_ROWS", 16)
-    monkeypatch.setattr(files, "_CHUNK", 100)
+    monkeypatch.setattr(json_files, "_CHUNK", 100)
 
 
 def write(name, texts=TEXTS, encoding="utf-8"):
