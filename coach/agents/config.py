@@ -5,14 +5,14 @@ from typing import Literal, Self
 
 from coach.algorithms.dpo import DPOConfig
 from coach.config.model import ModelConfig
-from coach.config.rollouts import EnvironmentConfig, EpisodeConfig
+from coach.config.rollouts import TRUNCATION, EnvironmentConfig, EpisodeConfig
 from coach.config.strategy import DryRunConfig, OptimizerConfig, StrategyConfig, default_lr
 from coach.config.training import MAX_BATCH_SIZE, MAX_EPOCHS, CallbackConfig, Schedule
 from coach.errors import CoachError
 
 _SFT_LR, _MAX_ROUNDS = 2e-5, 1000
 _SFT = ("sft_batch_size", "sft_lr_schedule", "sft_warmup_ratio", "sft_eval_epochs")
-_STEP_PAIRS = ("step_threshold", "length_rule", "num_samples", "do_sample", "temperature", "top_k", "top_p", "min_p")
+_STEP_PAIRS = ("step_threshold", "length_rule", "num_samples", "do_sample", "temperature", *TRUNCATION)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from coach.agents.config import IPRConfig
 from coach.agents.trajectories import Branch, Row, Side, State, Trajectory, to_turns
-from coach.config.rollouts import EpisodeConfig
+from coach.config.rollouts import TRUNCATION, EpisodeConfig
 from coach.environments.base import EnvironmentFactory, Task
 from coach.environments.episode import Start
 from coach.environments.runner import EpisodeRunner
@@ -21,7 +21,7 @@ from coach.strategies.prepared import PreparedModel
 CHUNK = 1024
 """How many episodes are in memory with their tokens at one time."""
 
-_GREEDY = {"do_sample": False, "temperature": 1.0, "top_k": None, "top_p": 1.0, "min_p": 0.0}
+_GREEDY = {"do_sample": False} | {name: getattr(EpisodeConfig, name) for name in ("temperature", *TRUNCATION)}
 
 Play = Callable[[Sequence[Start]], list[Trajectory]]
 """Plays each start to its end. Every rank calls it alike, and gets them all."""

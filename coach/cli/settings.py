@@ -6,7 +6,7 @@ from typing import Literal
 from coach.config.base import Config, names_of
 from coach.config.data import DataConfig, SupervisedDataConfig
 from coach.config.model import ExportDtype, SourceConfig
-from coach.config.rollouts import EnvironmentConfig, EpisodeConfig, RewardConfig, SamplingConfig, WaitConfig
+from coach.config.rollouts import TRUNCATION, EnvironmentConfig, EpisodeConfig, RewardConfig, SamplingConfig, WaitConfig
 from coach.config.strategy import Precision, StrategyConfig
 from coach.errors import CoachError
 
@@ -33,7 +33,7 @@ class InferenceCommand(SamplingConfig, SourceConfig):
         self.check_positive("timeout")
         self.refuse("outside training", "eval_ratio", advice="put the rows to use in a file of their own")
         if self.greedy:
-            self.refuse("when the likeliest token is always taken", "top_k", "top_p", "min_p")
+            self.refuse("when the likeliest token is always taken", *TRUNCATION)
 
 
 @dataclass(frozen=True, kw_only=True)

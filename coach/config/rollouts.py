@@ -15,6 +15,9 @@ _URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?"
 MAX_SAMPLES = 2**16
 """The most responses to one prompt."""
 
+TRUNCATION = ("top_k", "top_p", "min_p")
+"""The settings that keep unlikely tokens from being drawn. Their defaults keep all."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig(DataConfig):
@@ -105,6 +108,17 @@ class SamplingConfig(DataConfig):
     def greedy(self) -> bool:
         """Whether the likeliest token is always taken."""
         return not self.do_sample or self.temperature == 0
+
+    @property
+    def truncation_options(self) -> dict[str, Any]:
+        """Those of `TRUNCATION` that are in effect, by the names that transformers and vLLM have for them too."""
+        values = {name: getattr(self, name) for name in TRUNCATION}
+        return {name: value for name, value in values.items() if value and value != getattr(SamplingConfig, name)}
+
+    @property
+    def draws_alike(self) -> bool:
+        """Whether all responses to a prompt are the same."""
+        return self.greedy or self.top_k == 1 or self.min_p == 1
 
     def room_after(self, context: int, limit: int | None) -> int:
         """The most tokens in a response to `context` tokens, from a model with `limit` positions. May be below 1."""

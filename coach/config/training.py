@@ -230,7 +230,7 @@ class GroupConfig(OnlineConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_within(1, 10_000, "replace_rounds")
-        if self.compares_samples and (self.num_samples < 2 or self.greedy or self.top_k == 1 or self.min_p == 1):
+        if self.compares_samples and (self.num_samples < 2 or self.draws_alike):
             raise CoachError(
                 "a prompt's responses are compared with each other, so they must differ: set num_samples to 2 or more, "
                 "and sample at a temperature above 0. For a greedy evaluation, set eval_greedy"

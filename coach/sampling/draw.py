@@ -25,7 +25,7 @@ def choose(
     if config.greedy:
         tokens, log_total = scores.argmax(dim=1), None
     else:
-        scores = truncate(scores, config.top_k, config.top_p, config.min_p)
+        scores = truncate(scores, **config.truncation_options)
         tokens, log_total = gumbel_max(scores, keys, position)
     if log_total is None or scores is not scaled:
         log_total = scaled.logsumexp(dim=1)
@@ -33,7 +33,7 @@ def choose(
     return torch.where(log_total.isfinite(), tokens, -1), log_probs
 
 
-def truncate(logits: Tensor, top_k: int | None, top_p: float, min_p: float = 0.0) -> Tensor:
+def truncate(logits: Tensor, top_k: int | None = None, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:
     """`logits` with everything below `min_p`, then outside the top k, and then outside the top p, at minus infinity."""
     vocab = logits.shape[1]
     if min_p:

@@ -55,14 +55,7 @@ class DecodingStep:
         self._load(rows, pages, size)
         if config.repetition_penalty != 1:
             self._load_seen(rows)
-        settings = (
-            config.temperature,
-            config.greedy,
-            config.top_k,
-            config.top_p,
-            config.min_p,
-            config.repetition_penalty,
-        )
+        settings = config.temperature, config.greedy, config.repetition_penalty, *config.truncation_options.items()
         changing = [self._state, self._steps, *([] if self._seen is None else [self._seen[:size]])]
         for _ in range(steps):
             self.graphs.run((size, settings), lambda: self.run(size, config), changing)
