@@ -47,6 +47,10 @@ class Batch:
         """The number of trained tokens."""
         return len(self.weights)
 
+    def per_completion(self, values: Tensor) -> Tensor:
+        """[completions] The weighted sums of `values`, which are [tokens]."""
+        return torch.stack([part.sum() for part in (values * self.weights).split(self.lengths.tolist())])
+
     def cached(self, score: Callable[[Sequence[Group]], Tensor]) -> Tensor:
         """[completions] `score(groups)`. Rows of the data are scored once, and not in every epoch and evaluation."""
         return self.cache(score) if self.cache else score(self.groups)

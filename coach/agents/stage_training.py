@@ -221,12 +221,12 @@ class BestSFTTrainer(SFTTrainer):
         self.fit(rows)
         best = int(self.position.best.get("step", self.step))
         if best != self.step:
-            self._store.keep(best, is_current=False)
-            if not self._store.has_export():  # an earlier release wrote the last model first
-                self._write_model()
+            self.lifecycle.store.keep(best, is_current=False)
+            if not self.lifecycle.store.has_export():  # an earlier release wrote the last model first
+                self.lifecycle.write_model()
         return best
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         self.keep_step(int(self.position.best.get("step", self.step)))
 
 

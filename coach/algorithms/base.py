@@ -139,8 +139,8 @@ class Algorithm(ABC, Generic[C]):
     def objectives(self, batch: Any) -> Iterable[Objective]:
         """What to learn from a `Batch`. Each model then takes one optimizer step on the sum of its objectives."""
 
-    def check_length(self, steps: int) -> None:
-        """Refuse a run of so many steps if it could not do its job."""
+    def check_run(self, steps: int) -> None:
+        """Before the first step: refuse a run of so many steps, with the trainer's models, if it could not work."""
 
     def end_step(self) -> None:
         """Called after each step's last update, before its evaluation. `trainer.step` counts that step."""
@@ -211,7 +211,23 @@ class OnlineAlgorithm(Algorithm[OnlineC]):
         """The sample's score, less any penalty."""
         return sample.reward(self.config.unfinished_penalty)
 
+    def sequence_objective(self, batch: Experience, name: str, loss: Callable[[Tensor], Tensor]) -> Objective:
+        """For a `loss` from all responses' sums of log pi - log pi_ref to one number.
 
-def sum_per_completion(values: Tensor, lengths: Sequence[int]) -> Tensor:
-    """From [tokens] to [completions]."""
-    return torch.stack([part.sum() for part in values.split(list(lengths))])
+        It couples responses that may be in different micro-batches, or on different ranks. So a pass without gradients
+        gives its derivative by each sum, and each token then backpropagates that.
+        """
+        temperature, tokens = self.config.temperature, batch.tokens
+        log_ratios = batch.per_token(lambda rollout: rollout.log_ratios)
+        if not batch.on_policy:
+            now = self.score("actor", batch.groups, temperature=temperature)
+            log_ratios += now - batch.per_token(lambda rollout: rollout.log_probs)
+        responses = batch.per_rollout(log_ratios)
+        value = loss(sums := torch.stack([response.sum() for response in responses]).requires_grad_())
+        slopes = torch.autograd.grad(value, sums)[0].repeat_interleave(torch.tensor(list(map(len, responses))))
+        slopes *= batch.per_token(lambda rollout: rollout.importance_weights)
+
+        def surrogate(log_probs: Tensor, slopes: Tensor) -> dict[str, Tensor]:
+            return {name: value.item() / tokens + slopes * (log_probs - log_probs.detach())}
+
+        return Objective(batch.groups, surrogate, {name: Term(1)}, {"slopes": slopes}, temperature=temperature)

@@ -158,7 +158,7 @@ class GRPO(OnlineAlgorithm[GRPOConfig]):
         if self.config.ref_sync_steps and self.trainer.step % self.config.ref_sync_steps == 0:
             self.sync_reference(self.config.ref_sync_alpha)
 
-    def check_length(self, steps: int) -> None:
+    def check_run(self, steps: int) -> None:
         if self.config.ref_sync_steps:
             self.trainer.frozen["reference"].check_following(self.config.ref_sync_alpha)
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from coach.algorithms import (
@@ -14,7 +13,6 @@ from coach.algorithms import (
     OnlineAlgorithm,
     Rollout,
     Sample,
-    Term,
     Trained,
     pair_metrics,
     sigmoid_loss,
@@ -51,23 +49,10 @@ class OnlineDPO(OnlineAlgorithm[OnlineDPOConfig]):
                 yield from (group[rewards.index(pick(rewards))] for pick in (max, min))
 
     def objectives(self, batch: Experience) -> Iterator[Objective]:
-        """The sides of a pair may be episodes of several rows, in different micro-batches. So the loss's derivative by
-        each side's log-probability is found first, and each token then backpropagates that."""
-        temperature = self.config.temperature
-        old = batch.per_token(lambda rollout: rollout.log_probs)
-        now = old if batch.on_policy else self.score("actor", batch.groups, temperature=temperature)
-        log_ratios = batch.per_rollout(now - batch.per_token(lambda rollout: rollout.reference_log_probs))
-        sums = torch.stack([response.sum() for response in log_ratios]).requires_grad_()
-        chosen, rejected = self.config.beta * sums.view(-1, 2).T
-        value = sigmoid_loss(chosen - rejected).mean()
-        self.log(
-            **{name: one.mean().item() for name, one in pair_metrics(chosen, rejected).items() if name != "accuracy"}
-        )
-        self.log(pairs=len(chosen))
-        slopes = torch.autograd.grad(value, sums)[0].repeat_interleave(torch.tensor(list(map(len, log_ratios))))
-        slopes *= batch.per_token(lambda rollout: rollout.importance_weights)
+        yield self.sequence_objective(batch, "dpo_loss", self._loss)
 
-        def loss(log_probs: Tensor, slopes: Tensor) -> dict[str, Tensor]:
-            return {"dpo_loss": value.item() / batch.tokens + slopes * (log_probs - log_probs.detach())}
-
-        yield Objective(batch.groups, loss, {"dpo_loss": Term(1)}, {"slopes": slopes}, temperature=temperature)
+    def _loss(self, log_ratios: Tensor) -> Tensor:
+        chosen, rejected = self.config.beta * log_ratios.view(-1, 2).T
+        means = {name: one.mean().item() for name, one in pair_metrics(chosen, rejected).items() if name != "accuracy"}
+        self.log(**means, pairs=len(chosen))
+        return sigmoid_loss(chosen - rejected).mean()

@@ -160,7 +160,7 @@ class PPO(OnlineAlgorithm[PPOConfig]):
         inputs["returns"] = batch.per_token(lambda rollout: rollout.returns)
         yield Objective(batch.groups, critic_loss, {"value_loss": Term(tokens)}, inputs, role="critic")
 
-    def check_length(self, steps: int) -> None:
+    def check_run(self, steps: int) -> None:
         if steps <= self.config.critic_only_steps:
             raise CoachError(f"all {steps} steps are critic_only_steps, so the actor would get no update: ask for more")
 

@@ -4,7 +4,7 @@ Unless a docstring says otherwise, tensors are [responses].
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -68,27 +68,19 @@ class TRPA(OnlineAlgorithm[TRPAConfig]):
     off_policy_settings = ("tr_kl_coef",)
 
     def objectives(self, batch: Experience) -> Iterator[Objective]:
-        """The loss couples responses that may be in different micro-batches or on different ranks. So a pass without
-        gradients gives its derivative by each response's g, and each response then backpropagates its share."""
-        config, tokens = self.config, batch.tokens
-        old = batch.per_token(lambda rollout: rollout.log_probs)
-        now = old if batch.on_policy else self.score("actor", batch.groups, temperature=config.temperature)
-        log_ratios = now - old + batch.per_token(lambda rollout: rollout.log_ratios)
-        g = torch.stack([response.mean() for response in batch.per_rollout(log_ratios)]).requires_grad_()
-        value = trpa_loss(self._logits([rollout.sample for rollout in batch.rollouts], g))
-        lengths = torch.tensor([rollout.sample.length for rollout in batch.rollouts])
-        slopes = (torch.autograd.grad(value, g)[0] / lengths).repeat_interleave(lengths)
-        slopes *= batch.per_token(lambda rollout: rollout.importance_weights)
+        samples, tokens = [rollout.sample for rollout in batch.rollouts], batch.tokens
+        lengths = torch.tensor([sample.length for sample in samples])
+        pairs = self.sequence_objective(
+            batch, "trpa_loss", lambda sums: trpa_loss(self._logits(samples, sums / lengths))
+        )
 
-        def loss(log_probs: Tensor, old: Tensor, slopes: Tensor) -> dict[str, Tensor]:
-            return {
-                "trpa_loss": value.item() / tokens + slopes * (log_probs - log_probs.detach()),
-                "tr_kl_loss": kl_estimate(log_probs, old),
-                "ratio": ratios(log_probs, old),
-            }
+        def loss(log_probs: Tensor, old: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
+            trust_region = {"tr_kl_loss": kl_estimate(log_probs, old), "ratio": ratios(log_probs, old)}
+            return {**pairs.loss(log_probs, **inputs), **trust_region}
 
-        terms = {"trpa_loss": Term(1), "tr_kl_loss": Term(tokens, config.tr_kl_coef), "ratio": Term(tokens, 0)}
-        yield Objective(batch.groups, loss, terms, {"old": old, "slopes": slopes}, temperature=config.temperature)
+        terms = {**pairs.terms, "tr_kl_loss": Term(tokens, self.config.tr_kl_coef), "ratio": Term(tokens, 0)}
+        inputs = {**pairs.inputs, "old": batch.per_token(lambda rollout: rollout.log_probs)}
+        yield replace(pairs, loss=loss, terms=terms, inputs=inputs)
 
     def is_tie(self, samples: Sequence[Sample]) -> bool:
         return len(set(self._levels([sample for sample in samples if sample.score is not None]))) < 2

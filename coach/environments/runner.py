@@ -21,7 +21,7 @@ from coach.environments.transcript import Transcript
 from coach.errors import CoachError
 from coach.models import Actor
 from coach.plugins import redacted, users_code
-from coach.rewards.base import RewardResult, check_score
+from coach.rewards.base import RewardResult, TrainerState, check_score
 from coach.sampling import Request, Response, Sampler, make_sampler
 from coach.sampling.sampler import sampling_share, share_of
 from coach.strategies import Strategy
@@ -89,14 +89,16 @@ class EpisodeRunner:
         by_index = dict(zip(order, chain.from_iterable(world.all_gather(played)), strict=True))
         return [by_index[index] for index in range(len(starts))]
 
-    def finish(self, episodes: list[Episode]) -> list[Episode]:
+    def finish(self, episodes: list[Episode], state: TrainerState | None = None) -> list[Episode]:
         """The second half: warn of what failed, and add the environment's `score`."""
         self._report(episodes)
-        return self._scored(episodes)
+        return self._scored(episodes, state)
 
-    def limit_cache(self, tokens: int) -> None:
-        """Sample with at most so many tokens in the key-value cache from now on."""
-        self._config = self._config.with_defaults({"cache_tokens": tokens})
+    def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
+        """The most in the key-value cache, and in the pass of a reward model of `tools`, from now on."""
+        self._config = self._config.with_defaults({"cache_tokens": cache_tokens})
+        if isinstance(env := self._pool.idle_env(), ToolEnvironment):
+            env.rewards.micro_batch_tokens = micro_batch_tokens
 
     def close(self) -> None:
         """Close the environments, and a sampler that it was not given."""
@@ -110,12 +112,12 @@ class EpisodeRunner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _scored(self, episodes: list[Episode]) -> list[Episode]:
+    def _scored(self, episodes: list[Episode], state: TrainerState | None) -> list[Episode]:
         """Add the environment's `score` of each whole episode to its reward, if it has that method."""
         indices = [index for index, episode in enumerate(episodes) if episode.turns and not episode.error]
         if self._pool.can_score and indices:
             # Rank 0's scores count, since a judge model may give each rank different ones.
-            results = self._world.each(lambda: self._env_scores([episodes[index] for index in indices]))[0]
+            results = self._world.each(lambda: self._env_scores([episodes[index] for index in indices], state))[0]
             for index, result in zip(indices, results, strict=True):
                 reward, scored = episodes[index].reward + (result.score or 0.0), result.score is not None
                 episodes[index] = replace(
@@ -131,10 +133,10 @@ class EpisodeRunner:
                 )
         return episodes
 
-    def _env_scores(self, episodes: list[Episode]) -> list[RewardResult]:
+    def _env_scores(self, episodes: list[Episode], state: TrainerState | None) -> list[RewardResult]:
         env: Any = self._pool.idle_env()
         if isinstance(env, ToolEnvironment):  # its rewards have limits of their own, and talk to the other ranks
-            return env.evaluate(episodes)
+            return env.evaluate(episodes, state)
         with users_code("the environment's score failed"):
             scores = self._pool.run_guarded("score", lambda: list(env.score(episodes)))
         if len(scores) != len(episodes):

@@ -23,7 +23,7 @@ from coach.environments.episode import Episode
 from coach.errors import CoachError
 from coach.plugins import cause_of, load_plugin, redacted
 from coach.rewards.answers import last_message
-from coach.rewards.base import DecodedTurn, Reward, RewardResult
+from coach.rewards.base import DecodedTurn, Reward, RewardResult, TrainerState
 from coach.rewards.reward_set import (
     PromptCompletions,
     RewardSet,
@@ -193,7 +193,7 @@ class ToolEnvironment:
         reward_set: RewardSet,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
-        self._toolbox, self._splits, self._rewards, self._tokenizer = toolbox, splits, reward_set, tokenizer
+        self._toolbox, self._splits, self.rewards, self._tokenizer = toolbox, splits, reward_set, tokenizer
         self.tools = toolbox.schemas
 
     def tasks(self, split: str) -> list[Task]:
@@ -221,13 +221,14 @@ class ToolEnvironment:
         """The rewards' sum for each episode."""
         return [CoachError(result.error) if result.error else result.score for result in self.evaluate(episodes)]
 
-    def evaluate(self, episodes: Sequence[Episode]) -> list[RewardResult]:
+    def evaluate(self, episodes: Sequence[Episode], state: TrainerState | None = None) -> list[RewardResult]:
         """As `score`, with each episode's incidents. The episodes of one task reach a reward in one call."""
         by_task: dict[Task, list[int]] = {}
         for index, episode in enumerate(episodes):
             by_task.setdefault(episode.task, []).append(index)
         samples = [self._completions(task, [episodes[i] for i in indices]) for task, indices in by_task.items()]
-        results = dict(zip(chain.from_iterable(by_task.values()), self._rewards.evaluate(samples), strict=True))
+        scored = self.rewards.evaluate(samples, state=state)
+        results = dict(zip(chain.from_iterable(by_task.values()), scored, strict=True))
         return [results[index] for index in range(len(episodes))]
 
     def close(self) -> None:
@@ -254,7 +255,7 @@ class ToolEnvironment:
         )
 
     def _last_turn(self, episode: Episode) -> DecodedTurn:
-        if not episode.rows or not self._rewards.has_rule:
+        if not episode.rows or not self.rewards.has_rule:
             return DecodedTurn()
         prefix, (continuation,) = episode.rows[-1].prefix, episode.rows[-1].continuations
         start = max((i + 1 for i, weight in enumerate(continuation.weights) if not weight), default=0)

@@ -44,15 +44,25 @@ class DecodedTurn(NamedTuple):
     text: str | None = None
 
 
+class TrainerState(NamedTuple):
+    """What a function gets that names `trainer_state`, as in TRL."""
+
+    global_step: int
+    """The steps that the weights which drew the samples had taken."""
+    max_steps: int
+    epoch: float
+
+
 @dataclass(frozen=True)
 class RewardInputs:
-    """The samples of one call of a reward. Every sequence has an entry for each sample."""
+    """The samples of one call of a reward. Each but `trainer_state` has an entry for each sample."""
 
     prompts: Sequence[Content]
     completions: Sequence[Content]
     columns: Mapping[str, Sequence[Any]]
     turns: Sequence[DecodedTurn] = ()
     """Empty unless coach sampled the completions, and a rule reads them."""
+    trainer_state: TrainerState | None = None
 
     @staticmethod
     def concatenate(parts: Sequence["RewardInputs"]) -> "RewardInputs":
@@ -62,6 +72,7 @@ class RewardInputs:
             [completion for part in parts for completion in part.completions],
             {name: [cell for part in parts for cell in part.columns[name]] for name in parts[0].columns},
             [turn for part in parts for turn in part.turns],
+            parts[0].trainer_state,
         )
 
 
@@ -76,15 +87,6 @@ class RewardResult(NamedTuple):
     """Those of `INCIDENTS` that count this sample."""
     scores: Mapping[str, float | None] = {}
     """From a `RewardSet`: the score of each reward by its name. `score` is their weighted sum."""
-
-
-class TrainerState(NamedTuple):
-    """What a function gets that names `trainer_state`, as in TRL."""
-
-    global_step: int
-    """The steps that the weights which drew the samples had taken."""
-    max_steps: int
-    epoch: float
 
 
 class RewardFailed(CoachError):
@@ -131,7 +133,6 @@ class FunctionReward(ProgrammaticReward):
         body = getattr(function, "forward", function)
         self._parameters = inspect.signature(body).parameters
         self.name = name or getattr(function, "__name__", type(function).__name__).strip("<>")
-        self.takes_trainer_state = "trainer_state" in self._parameters
         self.is_async = any(map(inspect.iscoroutinefunction, (body, inspect.unwrap(body), type(function).__call__)))
 
     def evaluate(self, inputs: RewardInputs) -> list[RewardResult]:
@@ -156,10 +157,10 @@ class FunctionReward(ProgrammaticReward):
         return self._to_results(scores, inputs)
 
     def _keywords(self, inputs: RewardInputs) -> dict[str, Any]:
-        available = {**inputs.columns, "prompts": list(inputs.prompts), "completions": list(inputs.completions)}
-        if (states := available.get("trainer_state")) and isinstance(states[0], TrainerState):
-            del available["trainer_state"]  # it came as a column, and is no part of a function's **kwargs
-            available |= {"trainer_state": states[0]} if self.takes_trainer_state else {}
+        available: dict[str, Any] = dict(inputs.columns)
+        available |= {"prompts": list(inputs.prompts), "completions": list(inputs.completions)}
+        if inputs.trainer_state and "trainer_state" in self._parameters:  # **kwargs has only columns
+            available["trainer_state"] = inputs.trainer_state
         named = [p for p in self._parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         if missing := [p.name for p in named if p.default is p.empty and p.name not in available]:
             raise CoachError(

@@ -23,6 +23,7 @@ from coach.rewards.base import (
     RewardCaller,
     RewardInputs,
     RewardResult,
+    TrainerState,
     check_score,
     first_error,
 )
@@ -223,13 +224,13 @@ class RewardSet:
         """Whether any reward reads the `turns` of `PromptCompletions`."""
 
     def call_ahead(
-        self, samples: Sequence[PromptCompletions], columns: Iterable[str], plain: bool
+        self, samples: Sequence[PromptCompletions], columns: Iterable[str], state: TrainerState | None, plain: bool
     ) -> Future[EarlyResults]:
         """Begin the async functions in the background. It talks to no other rank.
 
         With `plain` the others are called too, now: only in the main thread can they be interrupted, or use signals.
         """
-        by_prompt, caller = _to_inputs(samples, columns), self._caller
+        by_prompt, caller = _to_inputs(samples, columns, state), self._caller
         waiting = self._threads.submit(caller.evaluate, by_prompt, list(filter(caller.is_async, self._called)))
         with abandonable():
             done = caller.evaluate(by_prompt, [name for name in self._called if plain and not caller.is_async(name)])
@@ -242,11 +243,15 @@ class RewardSet:
         self._threads.shutdown()
 
     def evaluate(
-        self, samples: Sequence[PromptCompletions], groups: Sequence[Group] = (), early: EarlyResults | None = None
+        self,
+        samples: Sequence[PromptCompletions],
+        groups: Sequence[Group] = (),
+        early: EarlyResults | None = None,
+        state: TrainerState | None = None,
     ) -> list[RewardResult]:
         """A result for each completion, on every rank. `groups` are the same samples as token ids."""
         columns = dict.fromkeys(name for sample in samples for name in sample.prompt.columns)
-        by_prompt, rank, size = _to_inputs(samples, columns), self._world.rank, self._world.size
+        by_prompt, rank, size = _to_inputs(samples, columns, state), self._world.rank, self._world.size
         done = {self._called[number]: results for number, results in (early or {}).items()}
         local = by_prompt[len(by_prompt) * rank // size : len(by_prompt) * (rank + 1) // size]
         gathered = self._world.each(
@@ -297,12 +302,14 @@ class RewardSet:
         return RewardResult(sum(terms) if terms else None, level, incidents=incidents, scores=scores)
 
 
-def _to_inputs(samples: Sequence[PromptCompletions], names: Iterable[str]) -> list[RewardInputs]:
+def _to_inputs(
+    samples: Sequence[PromptCompletions], names: Iterable[str], state: TrainerState | None
+) -> list[RewardInputs]:
     """Each prompt gets all the batch's columns, so that a reward's arguments do not depend on which rank calls it."""
     by_prompt = []
     for prompt, completions, ids, finished, turns in samples:
         count = len(completions)
         columns = {name: [prompt.columns.get(name)] * count for name in names}
         columns |= {"completion_ids": list(ids), "completion_finished": list(finished)}
-        by_prompt.append(RewardInputs([prompt.content] * count, completions, columns, turns))
+        by_prompt.append(RewardInputs([prompt.content] * count, completions, columns, turns, state))
     return by_prompt

@@ -20,9 +20,9 @@ from coach.models.scorer import shortest_limit
 from coach.rewards.base import TrainerState
 from coach.rewards.models import ModelReward
 from coach.rewards.reward_set import load_rewards
-from coach.rollouts.responders import make_responders
+from coach.rollouts.responders import Job, make_responders
 from coach.rollouts.sampler_ranks import SamplerRanks
-from coach.rollouts.workers import Job, LocalWorker, Responders, Share, ThreadWorker, Worker, joined
+from coach.rollouts.workers import LocalWorker, Responders, Share, ThreadWorker, Worker, joined
 from coach.sampling import Sampler
 from coach.sampling.draw import truncate
 from coach.strategies import Strategy
@@ -77,21 +77,15 @@ class ExperienceMaker:
         """The time spent on `sampling`, on the `reward`, and on `scoring` tokens, and the `sampler_wait` for jobs."""
 
     def job(self, prompts: Sequence[Prompt], purpose: str, first_draw: int, version: int) -> Job:
-        """The job for those. The trainer's state travels with its prompts, to whichever rank calls the rewards."""
-        if any(getattr(reward, "takes_trainer_state", False) for reward in self.rewards):
-            source = self._trainer.source
-            state = TrainerState(
-                version, self._trainer.total_steps, version * source.step_size / source.streams["data"].size
-            )
-            prompts = [replace(prompt, columns=prompt.columns | {"trainer_state": state}) for prompt in prompts]
-        return Job(list(prompts), purpose, first_draw, version)
+        """The job for those, under the weights after `version` steps."""
+        return Job(list(prompts), purpose, first_draw, version, trainer_state=self._state_at(version))
 
     def submit(self, job: Job) -> Share:
         """Have `job` drawn from the weights that the actor has now."""
         with self.seconds.timing("sampling"):
             return self._worker.submit(job)
 
-    def collect(self, share: Share, purpose: str) -> list[Sample]:
+    def collect(self, share: Share, purpose: str, version: int) -> list[Sample]:
         """All scored samples of the job of which this rank has `share`."""
         world = self._trainer.world
         with self.seconds.timing("sampling"):
@@ -99,7 +93,8 @@ class ExperienceMaker:
         self.seconds["sampler_wait"] += max(part.idle_seconds for part in parts)
         with self.seconds.timing("reward"):
             early = joined(world.each(abandonable()(share.results.result)))
-            return self.responders[purpose].score(share.whole or [s for part in parts for s in part.samples], early)
+            samples = share.whole or [sample for part in parts for sample in part.samples]
+            return self.responders[purpose].score(samples, early, self._state_at(version))
 
     def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
         """The most in the key-value cache, and in a reward model's pass, from now on."""
@@ -142,6 +137,10 @@ class ExperienceMaker:
         for responder in (responder for responders in self._all_responders for responder in responders.values()):
             responder.close()
 
+    def _state_at(self, step: int) -> TrainerState:
+        source = self._trainer.source
+        return TrainerState(step, self._trainer.total_steps, step * source.step_size / source.streams["data"].size)
+
     def _with_importance_weights(self, rollouts: list[Rollout]) -> list[Rollout]:
         """min(pi_old / pi_sampler, cap) for each token. Where the sampler's side is truncated, so is the trainer's."""
         trainer, config, samples = self._trainer, self._trainer.config, [rollout.sample for rollout in rollouts]
@@ -150,11 +149,11 @@ class ExperienceMaker:
 
         def log_kept_share(logits: Tensor, _: slice) -> Tensor:
             scaled = logits / config.temperature
-            kept = truncate(scaled, config.top_k, config.top_p, config.min_p)
+            kept = truncate(scaled, **config.truncation_options)
             return kept.logsumexp(dim=1) - scaled.logsumexp(dim=1)
 
         log_ratios = torch.cat([one.log_probs - torch.tensor(one.sample.log_probs) for one in rollouts])
-        if self._sampler.truncates_log_probs and (config.top_k or config.top_p < 1 or config.min_p):
+        if self._sampler.truncates_log_probs and config.truncation_options:
             log_ratios -= trainer.score(next(iter(trainer.models)), groups_of(samples), reduce_logits=log_kept_share)
         cap, lengths = config.importance_sampling_cap, [sample.length for sample in samples]
         weights = log_ratios.exp().clamp(max=cap) if cap else torch.ones_like(log_ratios)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from coach.experience import Sample, by_prompt
 from coach.keys import derive_key
 from coach.models import Actor
 from coach.rewards import Reward
+from coach.rewards.base import TrainerState
 from coach.rewards.models import ModelReward
 from coach.rewards.reward_set import EarlyResults, PromptCompletions, RewardSet, decoded_turns
 from coach.rewards.rules import TAGS
@@ -31,6 +32,26 @@ from coach.strategies.prepared import PreparedModel
 from coach.threads import finished
 
 _SLICE_PROMPTS = 256
+
+
+@dataclass(frozen=True)
+class Job:
+    """A batch to draw. Its tokens depend on the seed, `purpose`, each prompt's draw, and the weights of `version`."""
+
+    prompts: Sequence[Prompt]
+    purpose: str
+    first_draw: int
+    version: int
+    columns: Sequence[str] = ()
+    """Those of the whole batch's prompts, of which these may be a part."""
+    trainer_state: TrainerState | None = None
+    """For the rewards, on whichever rank they are called."""
+
+    def part(self, rank: int, size: int) -> "Job":
+        """The consecutive share of one of `size` ranks."""
+        start, end = (len(self.prompts) * number // size for number in (rank, rank + 1))
+        columns = list(dict.fromkeys(name for prompt in self.prompts for name in prompt.columns))
+        return replace(self, prompts=self.prompts[start:end], first_draw=self.first_draw + start, columns=columns)
 
 
 class Limits(NamedTuple):
@@ -102,15 +123,18 @@ class Responder:
             samples.append(Sample(draw, prompt, *drawn, response.finished, log_probs, response.version))
         return samples
 
-    def call_ahead(self, samples: list[Sample], columns: Sequence[str], plain: bool = False) -> Future[EarlyResults]:
-        """As `RewardSet.call_ahead`, on some prompts of a batch that has `columns`."""
-        return self._rewards.call_ahead(list(map(self._completions, by_prompt(samples))), columns, plain)
+    def call_ahead(self, samples: list[Sample], job: Job, plain: bool = False) -> Future[EarlyResults]:
+        """As `RewardSet.call_ahead`, on the samples of `job`, which is a part of a batch."""
+        completions = list(map(self._completions, by_prompt(samples)))
+        return self._rewards.call_ahead(completions, job.columns, job.trainer_state, plain)
 
-    def score(self, samples: list[Sample], early: EarlyResults | None = None) -> list[Sample]:
+    def score(
+        self, samples: list[Sample], early: EarlyResults | None = None, state: TrainerState | None = None
+    ) -> list[Sample]:
         """`samples` with their scores. `early` is what `call_ahead` gave for all of them."""
         siblings = by_prompt(samples)
         groups = [Group(group[0].prompt.ids, [sample.response for sample in group]) for group in siblings]
-        results = self._rewards.evaluate(list(map(self._completions, siblings)), groups, early)
+        results = self._rewards.evaluate(list(map(self._completions, siblings)), groups, early, state)
         if errors := [result.error for result in results if result.error]:
             self._world.warn(f"{len(errors)} of {len(samples)} samples are left out, the first because {errors[0]}")
         return [
@@ -188,18 +212,20 @@ class EpisodeResponder:
         ]
         return [sample_of(first_draw + n // self._size, episode) for n, episode in enumerate(self.runner.play(starts))]
 
-    def call_ahead(self, samples: list[Sample], columns: Sequence[str], plain: bool = False) -> Future[EarlyResults]:
+    def call_ahead(self, samples: list[Sample], job: Job, plain: bool = False) -> Future[EarlyResults]:
         """An episode has its rewards once it is played."""
         return finished({})
 
-    def score(self, samples: list[Sample], early: EarlyResults | None = None) -> list[Sample]:
+    def score(
+        self, samples: list[Sample], early: EarlyResults | None = None, state: TrainerState | None = None
+    ) -> list[Sample]:
         """`samples` with what the environment's `score` adds."""
-        episodes = self.runner.finish([sample.episode for sample in samples if sample.episode])
+        episodes = self.runner.finish([sample.episode for sample in samples if sample.episode], state)
         return [sample_of(sample.draw, episode) for sample, episode in zip(samples, episodes, strict=True)]
 
     def limit_tokens(self, cache_tokens: int, micro_batch_tokens: int) -> None:
         """As a `Responder`'s."""
-        self.runner.limit_cache(cache_tokens)
+        self.runner.limit_tokens(cache_tokens, micro_batch_tokens)
 
     def close(self) -> None:
         """Close the environments."""

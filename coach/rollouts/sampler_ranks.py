@@ -19,8 +19,8 @@ from safetensors.torch import load_file
 
 from coach.errors import CoachError
 from coach.rewards.reward_set import EarlyResults
-from coach.rollouts.responders import Limits, Responder
-from coach.rollouts.workers import Drawn, Job, LocalWorker, Responders, Share, joined
+from coach.rollouts.responders import Job, Limits, Responder
+from coach.rollouts.workers import Drawn, LocalWorker, Responders, Share, joined
 from coach.runs import files
 from coach.sampling import Sampler
 from coach.strategies import model_files, signals
@@ -192,7 +192,7 @@ class Follower:
         if isinstance(responder, Responder) and order.limits:
             responder.limits = order.limits
         self._reply(order, drawn := self._worker.draw(job))
-        results = responder.call_ahead(drawn.samples, job.columns, plain=True)
+        results = responder.call_ahead(drawn.samples, job, plain=True)
         results.add_done_callback(lambda _: self._reporting(order, lambda: self._reply(order, results.result())))
 
     def _reporting(self, order: Order, work: Callable[[], None]) -> None:

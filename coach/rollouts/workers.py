@@ -6,14 +6,12 @@ Each learning rank gets futures for its consecutive share of the batch, so what 
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from coach.data import Prompt
 from coach.errors import CoachError
 from coach.experience import Sample, by_prompt
 from coach.rewards.reward_set import EarlyResults
-from coach.rollouts.responders import EpisodeResponder, Responder
+from coach.rollouts.responders import EpisodeResponder, Job, Responder
 from coach.sampling import Sampler
 from coach.sampling.sampler import share_of
 from coach.strategies.prepared import PreparedModel
@@ -23,24 +21,6 @@ from coach.threads import DaemonExecutor, finished
 
 Responders = Mapping[str, Responder | EpisodeResponder]
 """By the purpose of a job."""
-
-
-@dataclass(frozen=True)
-class Job:
-    """A batch to draw. Its tokens depend on the seed, `purpose`, each prompt's draw, and the weights of `version`."""
-
-    prompts: Sequence[Prompt]
-    purpose: str
-    first_draw: int
-    version: int
-    columns: Sequence[str] = ()
-    """Those of the whole batch's prompts, of which these may be a part."""
-
-    def part(self, rank: int, size: int) -> "Job":
-        """The consecutive share of one of `size` ranks."""
-        start, end = (len(self.prompts) * number // size for number in (rank, rank + 1))
-        columns = list(dict.fromkeys(name for prompt in self.prompts for name in prompt.columns))
-        return replace(self, prompts=self.prompts[start:end], first_draw=self.first_draw + start, columns=columns)
 
 
 class Drawn(NamedTuple):
@@ -124,7 +104,7 @@ class ThreadWorker:
         self._local.update_weights(job.version)
         own, responder = job.part(self._world.rank, self._world.size), self._responders[job.purpose]
         self._last = drawn = self._threads.submit(self._local.draw, own)
-        results = self._threads.submit(lambda: responder.call_ahead(drawn.result().samples, own.columns).result())
+        results = self._threads.submit(lambda: responder.call_ahead(drawn.result().samples, own).result())
         return Share(drawn, results)
 
     def close(self) -> None:
@@ -136,7 +116,7 @@ class ThreadWorker:
 def share_of_whole(drawn: Drawn, job: Job, responder: Responder | EpisodeResponder | None, world: World) -> Share:
     """This rank's part of samples that every rank has. With `responder`, its rewards begin."""
     own = [sample for group in share_of(by_prompt(drawn.samples), world) for sample in group]
-    results = responder.call_ahead(own, job.part(0, 1).columns) if responder else finished(EarlyResults())
+    results = responder.call_ahead(own, job.part(0, 1)) if responder else finished(EarlyResults())
     return Share(finished(drawn._replace(samples=own)), results, drawn.samples)
 
 

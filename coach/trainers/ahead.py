@@ -16,12 +16,13 @@ from torch import Tensor
 from coach.data import Prompt
 from coach.experience import Sample
 from coach.rollouts import ExperienceMaker, storage
-from coach.rollouts.workers import Drawn, Job, Share, share_of_whole
+from coach.rollouts.responders import Job
+from coach.rollouts.workers import Drawn, Share, share_of_whole
 from coach.runs.checkpoint import Manifest
 from coach.strategies.checkpoint_writer import Extras
 from coach.strategies.checkpointing import read_masters
 from coach.strategies.world import World
-from coach.trainers.sources import Stream
+from coach.trainers.streams import Stream
 
 if TYPE_CHECKING:
     from coach.trainers.trainer import Trainer
@@ -71,7 +72,7 @@ class Ahead:
         batch, first_draw = self._batches[self._trainer.step], self._stream.drawn
         if self._scored is None:
             assert batch.share is not None
-            self._scored = self._maker.collect(batch.share, "train")
+            self._scored = self._maker.collect(batch.share, "train", batch.version)
         self._stream.take(count)
         return [sample for sample in self._scored if first_draw <= sample.draw < first_draw + count]
 
@@ -82,7 +83,7 @@ class Ahead:
         self._replaced += count
         with self._weights_of(batch):
             share = self._maker.submit(self._job(first_draw, count, batch.version))
-        return self._maker.collect(share, "train")
+        return self._maker.collect(share, "train", batch.version)
 
     def to_store(self, world: World) -> Extras:
         """What a checkpoint needs. It waits for nothing. `world` has the ranks that are left."""

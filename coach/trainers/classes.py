@@ -161,7 +161,7 @@ class _Timesteps(RolloutSource):
         for timestep in timesteps:
             if timestep > first:
                 self._end_timestep(timestep - 1)
-                if signal := trainer.synchronize()[1]:
+                if signal := trainer.lifecycle.synchronize()[1]:
                     raise Interrupted(signal)
             if not self._in_episode:
                 trainer.hooks.fire("on_episode_start", timestep // self._per_episode)

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from coach.algorithms.base import sum_per_completion
 from coach.config.data import DataConfig, SupervisedDataConfig
 from coach.config.rollouts import SamplingConfig, ScoringConfig
 from coach.data import Group, Prompt, Rows, load_groups, load_prompts
@@ -185,8 +184,7 @@ def _scores(
     outputs = torch.cat(size.run(partial(score, model, groups, world_and_seed(strategy)[0])))
     if not outputs.isfinite().all():
         raise CoachError("the model's outputs are not finite: its weights are broken, or it needs bf16 or fp32")
-    batch = Batch(groups)
-    return sum_per_completion(outputs * batch.weights, batch.lengths.tolist()) if model.per_token else outputs
+    return Batch(groups).per_completion(outputs) if model.per_token else outputs
 
 
 def _split_last_reply(group: Group, tokenizer: PreTrainedTokenizerBase) -> Prompt:

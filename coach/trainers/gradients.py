@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from coach.algorithms import Batch, Objective
-from coach.algorithms.base import sum_per_completion
 from coach.data.batching import MicroBatch
 from coach.errors import CoachError, is_out_of_memory
 from coach.models.scorer import Routing
@@ -165,7 +164,7 @@ class _SplitObjective:
             numbers = list(dict.fromkeys(self._completion_of[row] for row in micro.rows))
         if self.whole_groups and self._model.per_token:
             weights, lengths = taken(self._weights, micro.rows), [self._lengths[number] for number in numbers]
-            columns = [sum_per_completion(column * weights, lengths) for column in columns]
+            columns = [torch.stack([part.sum() for part in (column * weights).split(lengths)]) for column in columns]
         inputs = {name: taken(parts, numbers) for name, parts in self._inputs.items()}
         with Wait("the algorithm's loss"):
             summands = objective.loss(columns[0], **inputs, **{"entropy": columns[1]} if objective.entropy else {})

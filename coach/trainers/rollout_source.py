@@ -218,7 +218,7 @@ class RolloutSource(Source):
     def _sample(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
         """Under the weights as they are now."""
         job = self.maker.job(prompts, purpose, first_draw, self._trainer.step)
-        return self.maker.collect(self.maker.submit(job), purpose)
+        return self.maker.collect(self.maker.submit(job), purpose, job.version)
 
     def _mini_batches(self, rollouts: list[Rollout], epoch: int) -> Iterator[Iterator[Rollout]]:
         """One pass in a keyed order. A prompt's samples stay together, so that they share it."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -26,9 +26,9 @@ from coach.data.streaming import StreamedRows
 from coach.errors import CoachError
 from coach.experience import groups_of
 from coach.models.scorer import Scorer
-from coach.rollouts.responders import Responder
+from coach.rollouts.responders import Job, Responder
 from coach.rollouts.statistics import summarise_lengths
-from coach.rollouts.workers import Job, LocalWorker
+from coach.rollouts.workers import LocalWorker
 from coach.runs.checkpoint import Manifest
 from coach.sampling import Sampler, make_sampler
 from coach.strategies.checkpoint_writer import Extras
@@ -36,11 +36,10 @@ from coach.strategies.prepared import PreparedModel
 from coach.strategies.world import World
 from coach.trainers.identity import Identity
 from coach.trainers.starting import Position
+from coach.trainers.streams import EndlessStream, Stream
 
 if TYPE_CHECKING:
     from coach.trainers.trainer import Trainer
-
-T = TypeVar("T", Group, Prompt)
 
 SLICE_ROWS = 256
 """How many rows of an evaluation are in memory at one time."""
@@ -53,71 +52,6 @@ class Evaluation:
     metrics: dict[str, float]
     score: float
     samples: list[dict[str, Any]] = field(default_factory=list)
-
-
-@dataclass
-class Stream(Generic[T]):
-    """Rows in an order that `key` names, shuffled anew for each epoch. Its state is the number that were drawn."""
-
-    rows: Rows[T]
-    key: tuple[int | str, ...]
-    drawn: int = 0
-
-    def __getitem__(self, number: int) -> T:
-        return self.rows[number]
-
-    @property
-    def size(self) -> int:
-        """The draws in an epoch."""
-        return len(self.rows)
-
-    def numbers(self, first_draw: int, count: int) -> list[int]:
-        """The numbers of the rows of those draws."""
-        return drawn(self.size, first_draw, count, *self.key)
-
-    def take(self, count: int) -> list[int]:
-        """The numbers of the next `count` rows."""
-        self.drawn += count
-        return self.numbers(self.drawn - count, count)
-
-    def state(self) -> dict[str, Any] | None:
-        """What a resume needs beside `drawn`."""
-        return None
-
-    def seek(self, draw: int, state: dict[str, Any] | None) -> None:
-        """Go on from there."""
-        self.drawn = draw
-
-    def metrics(self) -> dict[str, float]:
-        """What a step logs about the rows so far."""
-        return {}
-
-    def first(self, count: int) -> list[T]:
-        """The rows that the first epoch begins with."""
-        return [self.rows[number] for number in drawn(len(self.rows), 0, min(count, len(self.rows)), *self.key)]
-
-
-class EndlessStream(Stream[T]):
-    """For streaming. It has one epoch, in which a row's number is that of its draw."""
-
-    rows: StreamedRows[T]
-    size = 2**52
-
-    def __getitem__(self, number: int) -> T:
-        return self.rows.stream[number]
-
-    def numbers(self, first_draw: int, count: int) -> list[int]:
-        return list(range(first_draw, first_draw + count))
-
-    def state(self) -> dict[str, Any] | None:
-        return self.rows.stream.state(self.drawn)
-
-    def seek(self, draw: int, state: dict[str, Any] | None) -> None:
-        super().seek(draw, state)
-        self.rows.stream.seek(draw, state)
-
-    def metrics(self) -> dict[str, float]:
-        return {"dropped_rows": self.rows.stream.dropped(self.drawn - 1)}
 
 
 class Source(ABC):

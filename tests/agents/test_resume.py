@@ -15,8 +15,8 @@ from coach.errors import CoachError
 from coach.runs import files
 from coach.runs.folder import RunFolder
 from coach.strategies import NaiveStrategy
+from coach.trainers.lifecycle import Lifecycle
 from coach.trainers.store import RunStore
-from coach.trainers.trainer import Trainer
 from tests import toy
 from tests.agents import kill_and_resume, lock
 from tests.agents.lock import Lock, expert_row, read
@@ -53,7 +53,7 @@ def test_killed_as_any_result_is_written_it_goes_on_to_the_same_and_repeats_no_s
         commit(staged, path)
 
     monkeypatch.setattr(files, "commit", dying)
-    monkeypatch.setattr(Trainer, "_rescue", lambda *_: None)  # a real kill leaves no time to save
+    monkeypatch.setattr(Lifecycle, "rescue", lambda *_: None)  # a real kill leaves no time to save
     save = RunStore.save  # a kill also ends the training, which an error in the writing thread does only later
     monkeypatch.setattr(RunStore, "save", lambda *args, **options: save(*args, **options | {"wait": True}))
     for _ in range(50):

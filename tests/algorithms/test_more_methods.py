@@ -17,7 +17,7 @@ from tests import toy
 from tests.algorithms.test_kto_and_distill import ROWS, SETTINGS, THEIRS, _in_a_folder, assert_same_losses, train  # noqa: F401
 from tests.environments.scripted import Count
 from tests.models.reference import plain_log_probs
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import tiny_folder, tiny_model, tiny_tokenizer
 from tests.trainers.test_learning import WORDS, word_model, word_tokenizer
 from tests.trainers.test_trl import trl
 
@@ -27,11 +27,21 @@ PAIRS = [
 ]
 PROMPTS = [{"prompt": row["prompt"]} for row in ROWS]
 SAMPLED = {"reward": toy.even_share, "max_new_tokens": 6}
+TOOLS = {"env": "tools", "env_args": {"tools": [f"{__file__}:double"]}, "pretrain": "long"}
 
 
 def distinct(completion_ids, **_):
     """It gives no ties."""
     return [sum(token * 1.01**place for place, token in enumerate(ids)) / 1000 for ids in completion_ids]
+
+
+def double(number: int) -> int:
+    """Double it.
+
+    Args:
+        number: It.
+    """
+    return 2 * number
 
 
 def in_our_order(rows):
@@ -204,19 +214,21 @@ def test_they_resume_bit_for_bit(name, settings):
         assert [abs(row["kl"]) < 1e-5 for row in whole.metrics] == [True, False, True, False, True]
 
 
+@pytest.mark.parametrize("env", [{}, TOOLS])
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_a_reward_that_names_trainer_state_gets_it(staleness):
+def test_a_reward_that_names_trainer_state_gets_it(staleness, env):
     states = set()
+    tiny_folder(Path("long"), "llama", max_position_embeddings=1024)
 
-    def asks(completions, trainer_state):
+    def asks(completion_ids, trainer_state):
         states.add((trainer_state.global_step, trainer_state.max_steps, trainer_state.epoch))
-        return list(map(len, completions))
+        return distinct(completion_ids)
 
     def takes_all(completions, **columns):
         assert "trainer_state" not in columns
         return [0] * len(completions)
 
-    train("grpo", PROMPTS, **SAMPLED | {"reward": [asks, takes_all], "max_steps": 3, "max_staleness": staleness})
+    train("grpo", PROMPTS, **SAMPLED | {"reward": [asks, takes_all], "max_steps": 3, "max_staleness": staleness} | env)
     assert states == {(step, 3, step / 10) for step in range(3 - staleness)}
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from coach import CoachError
 from coach.data import Encoder
-from coach.environments import Start, load_environment
+from coach.environments import EpisodeConfig, EpisodeRunner, Start, load_environment
 from coach.rewards import load_reward
 from tests.data.helpers import chat_tokenizer
 from tests.data.published import published
@@ -222,3 +222,12 @@ def test_a_rows_own_template_variables_hold_for_its_episodes():
         "<think>\n",
         "<think>\n\n</think>\n\n",
     ]
+
+
+def test_the_rewards_get_the_runs_token_budget():
+    make, tokenizer = tools_env(), chat_tokenizer("chatml")
+    with EpisodeRunner(
+        actor_for("llama", len(tokenizer), 64), make, tokenizer=tokenizer, config=EpisodeConfig()
+    ) as runner:
+        runner.limit_tokens(512, 32)
+    assert make().rewards.micro_batch_tokens == 32

@@ -36,6 +36,7 @@ python:
     - OnlineAlgorithm.advantages(experience, samples)
     - OnlineAlgorithm.prepare(rollouts)
     - OnlineAlgorithm.reward(sample)
+    - OnlineAlgorithm.sequence_objective(batch, name, loss)
     - Objective(groups, loss, terms, inputs=..., *, per="token", role=..., temperature=1, entropy=False,
       from_logits=None, frozen=None)
     - Term(count, coefficient=1)

@@ -177,7 +177,7 @@ def test_a_failed_write_stops_the_run_after_the_step_and_removes_nothing(tmp_pat
 
     def notice():
         disk.ready.set()
-        until(actions.trainer._store.write_has_ended)
+        until(actions.trainer.lifecycle.store.write_has_ended)
         disk.full = stays_full
 
     actions = AtStepEnd({6: fill, 7: notice})

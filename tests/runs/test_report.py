@@ -121,7 +121,7 @@ def test_a_run_that_a_callback_stopped_says_so_until_it_goes_on(tmp_path):
 
     train("sft", tmp_path, max_steps=3, report=False, callbacks=[toy.StopAt(1)])
     assert "stopped early SFTTrainer · naive · fp32 · step 1 of 3" in state()
-    with mock.patch.object(toy.trainers.SFTTrainer, "_finish", side_effect=KeyError), pytest.raises(KeyError):
+    with mock.patch.object(toy.trainers.SFTTrainer, "finish", side_effect=KeyError), pytest.raises(KeyError):
         train("sft", tmp_path, max_steps=3)
     assert " unfinished SFTTrainer" in state()
 
