@@ -1,9 +1,12 @@
 """The newer methods and a user's own through `coach.train`, under several strategies."""
 
 from functools import partial
+from itertools import product
 
 import coach
+from coach.keys import derive_key
 from coach.plugins import load_plugin
+from coach.sampling import Response, Sampler
 from tests import launch, toy
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -21,11 +24,31 @@ METHODS = {
     "online-dpo": ("online_dpo", SAMPLED),
     "rejection-sampling": ("rejection_sampling", SAMPLED | {"reference": None}),
     "reinforce": ("grpo", SAMPLED | {"advantage": "reinforce_pp", "num_samples": 1, "kl_coef": 0.1, "min_p": 0.1}),
-    "following": ("grpo", SAMPLED | {"ref_sync_steps": 1, "ref_sync_alpha": 0.6, "kl_coef": 0.1, "adam_eps": 1e-3}),
+    "following": ("grpo", SAMPLED | {"ref_sync_steps": 1, "ref_sync_alpha": 0.6, "kl_coef": 0.1}),
+    "reinforce-baseline": ("grpo", SAMPLED | {"advantage": "reinforce_pp_baseline", "kl_coef": 0.1}),
+    "dual-clip": ("grpo", SAMPLED | {"eps_clip": 0.005, "dual_clip": 1.01, "ppo_epochs": 2}),
     "streaming": ("sft", {"streaming": True, "shuffle_buffer": 5, "reference": None}),
 }
 CASES = [(method, strategy) for method in METHODS for strategy in ("ddp", "fsdp")[method not in list(METHODS)[:4] :]]
 CASES += [("distill", name) for name in toy.COLOSSAL] + [(name, "colossalai_zero2") for name in ("kto", "following")]
+OTHER_CASES = [case for case in product(METHODS, toy.STRATEGIES[1:]) if case not in CASES]
+
+
+class ByKey(Sampler):
+    """The same tokens whatever the weights. In bf16 a rounding would now and then change a real draw."""
+
+    exact = True
+
+    def update_weights(self, actor, version):
+        self.version, self.responses = version, []
+
+    def submit(self, request):
+        ids = [20 + derive_key(request.key, n) % 50 for n in range(2 + request.key % 4)]
+        self.responses.append(Response(request.id, ids, [0.0] * len(ids), True, self.version))
+
+    def collect(self):
+        responses, self.responses = self.responses, []
+        return responses
 
 
 def train(algorithm, output, strategy="naive", **settings):
@@ -34,14 +57,29 @@ def train(algorithm, output, strategy="naive", **settings):
     return coach.train(algorithm, output=output, strategy=strategy, **usual | settings)
 
 
-def two_steps(folder, method, strategy, budget=12):
+def train_method(method, output, strategy, **changes):
     name, settings = METHODS[method]
     # A reference that is sure of other tokens gives KTO a KL above 0.
     frozen = {"teacher" if name == "distill" else "reference": tiny_model("llama", seed=2, initializer_range=0.25)}
-    settings = {key: value for key, value in (frozen | settings).items() if value is not None}
+    # With its usual epsilon, Adam makes whole steps of gradients that are rounding alone.
+    settings = frozen | settings | {"adam_eps": 1e-3, "max_steps": 2, "micro_batch_tokens": 12} | changes
+    return train(name, output, strategy, **{key: value for key, value in settings.items() if value is not None})
+
+
+def two_steps(folder, method, strategy, like=None, **changes):
+    """`like` is the strategy that this run is compared with."""
+    if "gemini" in (like or strategy) and "max_new_tokens" in METHODS[method][1]:
+        changes["sampler"] = ByKey()
     with toy.recorded_gradients() as gradients:
-        run = train(name, folder / f"{method}-{strategy}", strategy, max_steps=2, micro_batch_tokens=budget, **settings)
+        run = train_method(method, folder / f"{method}-{strategy}", strategy, **changes)
     return gradients, toy.logged(run.output)
+
+
+def resumed_method(folder, method, strategy):
+    run = partial(train_method, method, strategy=strategy, max_steps=3)
+    whole, broken = (folder / f"{name}-{method}-{strategy}" for name in ("whole", "broken"))
+    run(broken, callbacks=toy.StopAt(2))
+    return len(toy.logged(broken)), *((run(out).model.state_dict(), toy.logged(out)) for out in (whole, broken))
 
 
 def resumed(folder):
@@ -52,8 +90,11 @@ def resumed(folder):
     return stopped, *((toy.logged(run.output), run.model.state_dict()) for run in (whole, again))
 
 
-def cases(folder):
+def cases(folder, which="gradients"):
     if toy.strategy_named("ddp").world_size == 2:
         yield ("resumed",), partial(resumed, folder)
+    elif which == "resumes":
+        yield from ((case, partial(resumed_method, folder, *case)) for case in CASES + OTHER_CASES)
     else:
-        yield from ((case, partial(two_steps, folder, *case)) for case in CASES)
+        chosen = CASES if which == "gradients" else OTHER_CASES
+        yield from ((case, partial(two_steps, folder, *case)) for case in chosen)

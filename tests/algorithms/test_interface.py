@@ -27,7 +27,7 @@ from coach.registry import ALGORITHMS
 from coach.sampling import Response, Sampler
 from coach.sampling.draw import gumbel_max
 from tests import launch, toy
-from tests.algorithms.rank_cases import CASES, NCA, PAIRS, train, two_steps
+from tests.algorithms.rank_cases import CASES, NCA, OTHER_CASES, PAIRS, train, two_steps
 from tests.environments.scripted import Count
 from tests.models.reference import distance
 from tests.tiny import tiny_folder, tiny_model
@@ -35,14 +35,39 @@ from tests.tiny import tiny_folder, tiny_model
 EXAMPLE = Path(NCA.rpartition(":")[0])
 
 
-@pytest.mark.parametrize(("method", "strategy"), CASES)
+@pytest.mark.parametrize(
+    ("method", "strategy"), CASES + [pytest.param(*case, marks=pytest.mark.slow) for case in OTHER_CASES]
+)
 def test_three_ranks_give_one_processs_gradients(on_ranks, tmp_path, method, strategy):
-    (gradient, _), (step, _) = two_steps(tmp_path, method, "naive", budget=4096)
-    for gradients, steps in on_ranks("tests.algorithms.rank_cases", 3)(method, strategy):
-        print(f"gradients differ by {distance(gradients[0], gradient):.1e}")
-        assert distance(gradients[0], gradient) < (5e-2 if "gemini" in strategy else 1e-5)
-        assert steps[0] == pytest.approx(step, rel=0.05 if "gemini" in strategy else 1e-4, abs=1e-5)
+    """The second update too: only there do the dual clip and a following reference act."""
+    expected, (step, _) = two_steps(tmp_path, method, "naive", like=strategy, micro_batch_tokens=4096)
+    which = "gradients" if (method, strategy) in CASES else "other gradients"
+    for gradients, steps in on_ranks("tests.algorithms.rank_cases", 3, which)(method, strategy):
+        distances = list(map(distance, gradients, expected))
+        print("gradients differ by", *(f"{value:.1e}" for value in distances))
+        assert len(gradients) == len(expected)
+        if "gemini" in strategy:  # bf16 rounds the first update, which moves tokens across a clip's edge
+            assert distances[0] < 5e-2
+            assert steps[0] == pytest.approx(step, rel=0.05, abs=1e-5 if which == "gradients" else 2e-2)
+        else:
+            assert distances[0] < 1e-5 and distances[1] < 1e-4
+            assert steps[0] == pytest.approx(step, rel=1e-4, abs=1e-5)
     assert step.get("kl", 1) > 0
+
+
+def test_the_dual_clip_acts_in_that_case(tmp_path):
+    clipped, _ = two_steps(tmp_path / "clipped", "dual-clip", "naive")
+    plain, _ = two_steps(tmp_path / "plain", "dual-clip", "naive", dual_clip=None)
+    assert distance(clipped[0], plain[0]) == 0 and distance(clipped[1], plain[1]) > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "strategy"), CASES + OTHER_CASES)
+def test_each_method_resumes_bit_for_bit_under_each_strategy(on_ranks, method, strategy):
+    results = on_ranks("tests.algorithms.rank_cases", 3, "resumes")(method, strategy)
+    for stopped, (weights, log), (resumed_weights, resumed_log) in results:
+        assert (stopped, resumed_log) == (2, log)
+        assert toy.same_bits(weights, resumed_weights)
 
 
 def test_a_users_algorithm_trains_under_fsdp_and_resumes_bit_for_bit(on_ranks, tmp_path):
