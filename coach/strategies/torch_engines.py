@@ -1,8 +1,9 @@
 """The engines on plain torch: a whole copy on each rank, an offloaded frozen model, DDP and FSDP2."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -100,6 +101,17 @@ class LocalEngine(Engine):
             torch._foreach_copy_([s.key.data.view(-1) for s in self._shards], [s.master for s in self._shards])
 
 
+class _Replica(nn.Module):
+    """Lets DDP run any function of `module`'s parameters."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
 class DDPEngine(LocalEngine):
     """Averages the gradients over the replicas during the last backward of a step."""
 
@@ -108,15 +120,24 @@ class DDPEngine(LocalEngine):
     def _wrap(self, weights: dict[str, Tensor]) -> None:
         super()._wrap(weights)
         self._ddp = DistributedDataParallel(
-            self.module, process_group=self.world.replicas.group, init_sync=False, gradient_as_bucket_view=True
+            _Replica(self.module),
+            process_group=self.world.replicas.group,
+            init_sync=False,
+            gradient_as_bucket_view=True,
         )
         self._ddp.broadcast_buffers = False  # the keyword for this differs between torch releases
+        # DDP lays its buckets out anew after its first backward, and from three ranks on their layout decides the order
+        # of each sum. With this pass as the first, a resumed run's first step rounds as the unbroken run's did.
+        with torch.enable_grad():
+            self._ddp(lambda: sum(parameter.sum() for parameter in self._parameters.values())).backward()
+        self.module.zero_grad()
 
     def _average(self) -> None:
         pass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._ddp if torch.is_grad_enabled() else self.module)(*args, **kwargs)
+        forward = partial(self.module, *args, **kwargs)
+        return self._ddp(forward) if torch.is_grad_enabled() else forward()
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

@@ -70,6 +70,8 @@ def two_steps(folder, method, strategy, like=None, **changes):
     """`like` is the strategy that this run is compared with."""
     if "gemini" in (like or strategy) and "max_new_tokens" in METHODS[method][1]:
         changes["sampler"] = ByKey()
+        if method == "dual-clip":  # bf16 rounds ratios by more than that clip is wide
+            changes |= {"eps_clip": 0.9, "dual_clip": 3}
     with toy.recorded_gradients() as gradients:
         run = train_method(method, folder / f"{method}-{strategy}", strategy, **changes)
     return gradients, toy.logged(run.output)
@@ -94,7 +96,9 @@ def cases(folder, which="gradients"):
     if toy.strategy_named("ddp").world_size == 2:
         yield ("resumed",), partial(resumed, folder)
     elif which == "resumes":
-        yield from ((case, partial(resumed_method, folder, *case)) for case in CASES + OTHER_CASES)
+        yield from ((("resume", *case), partial(resumed_method, folder, *case)) for case in CASES + OTHER_CASES)
+    elif which == "other gradients":
+        yield from ((case, partial(two_steps, folder, *case)) for case in OTHER_CASES)
     else:
-        chosen = CASES if which == "gradients" else OTHER_CASES
-        yield from ((case, partial(two_steps, folder, *case)) for case in chosen)
+        yield from ((case, partial(two_steps, folder, *case)) for case in CASES)
+        yield ("resume", "orpo", "ddp"), partial(resumed_method, folder, "orpo", "ddp")

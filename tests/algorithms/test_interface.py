@@ -41,17 +41,15 @@ EXAMPLE = Path(NCA.rpartition(":")[0])
 def test_three_ranks_give_one_processs_gradients(on_ranks, tmp_path, method, strategy):
     """The second update too: only there do the dual clip and a following reference act."""
     expected, (step, _) = two_steps(tmp_path, method, "naive", like=strategy, micro_batch_tokens=4096)
+    half = "gemini" in strategy
     which = "gradients" if (method, strategy) in CASES else "other gradients"
     for gradients, steps in on_ranks("tests.algorithms.rank_cases", 3, which)(method, strategy):
-        distances = list(map(distance, gradients, expected))
+        distances = [distance(*pair) for pair in zip(gradients, expected, strict=True)]
         print("gradients differ by", *(f"{value:.1e}" for value in distances))
-        assert len(gradients) == len(expected)
-        if "gemini" in strategy:  # bf16 rounds the first update, which moves tokens across a clip's edge
-            assert distances[0] < 5e-2
-            assert steps[0] == pytest.approx(step, rel=0.05, abs=1e-5 if which == "gradients" else 2e-2)
-        else:
-            assert distances[0] < 1e-5 and distances[1] < 1e-4
-            assert steps[0] == pytest.approx(step, rel=1e-4, abs=1e-5)
+        assert max(distances) < (5e-2 if half else 1e-5)
+        assert steps[0] == pytest.approx(
+            step, rel=0.05 if half else 1e-4, abs=2e-2 if half and which != "gradients" else 1e-5
+        )
     assert step.get("kl", 1) > 0
 
 
@@ -61,10 +59,14 @@ def test_the_dual_clip_acts_in_that_case(tmp_path):
     assert distance(clipped[0], plain[0]) == 0 and distance(clipped[1], plain[1]) > 0.01
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("method", "strategy"), CASES + OTHER_CASES)
-def test_each_method_resumes_bit_for_bit_under_each_strategy(on_ranks, method, strategy):
-    results = on_ranks("tests.algorithms.rank_cases", 3, "resumes")(method, strategy)
+@pytest.mark.parametrize(
+    ("which", "method", "strategy"),
+    [("gradients", "orpo", "ddp")]
+    + [pytest.param("resumes", *case, marks=pytest.mark.slow) for case in CASES + OTHER_CASES],
+)
+def test_each_method_resumes_bit_for_bit_on_three_ranks(on_ranks, which, method, strategy):
+    """Three are the fewest on which the order of a sum over ranks shows."""
+    results = on_ranks("tests.algorithms.rank_cases", 3, which)("resume", method, strategy)
     for stopped, (weights, log), (resumed_weights, resumed_log) in results:
         assert (stopped, resumed_log) == (2, log)
         assert toy.same_bits(weights, resumed_weights)
