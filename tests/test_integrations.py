@@ -3,18 +3,22 @@
 import base64
 import json
 import os
+import subprocess
+import sys
 import threading
 import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import constants
 
 import coach
 from coach import CoachError
-from coach.callbacks import MLflow
+from coach.callbacks import MLflow, trackers
 from coach.data import reasoning_gym
 from coach.environments import load_environment
 from coach.rewards import load_reward
@@ -140,6 +144,49 @@ def test_mlflow_gets_one_run_across_a_resume_and_no_local_path(tmp_path):
     assert (logged.data.params["batch_size"], logged.data.params["output"]) == ("2", "<private>")
 
 
+@needs("mlflow")
+@pytest.mark.parametrize("step", [0, 1])
+def test_mlflow_shows_a_run_that_failed(tmp_path, monkeypatch, step):
+    uri, at_exit = f"sqlite:///{tmp_path}/mlflow.db", []
+    monkeypatch.setattr(trackers, "atexit", Mock(register=lambda *call: at_exit.append(partial(*call))))
+
+    def reward(completions, trainer_state):
+        return [len(text) / (trainer_state.global_step - step) for text in completions]
+
+    with pytest.raises(CoachError, match="ZeroDivisionError"):
+        train("grpo", reward=reward, reward_retries=0, max_new_tokens=4, callbacks=MLflow(uri))
+    if not step:
+        at_exit[0]()
+    from mlflow import MlflowClient
+
+    [run] = (client := MlflowClient(uri)).search_runs([client.get_experiment_by_name("coach").experiment_id])
+    assert run.info.status == "FAILED"
+
+
+QUESTIONS = """
+import json
+from reasoning_gym.factory import DATASETS
+from coach import CoachError
+from coach.data.reasoning_gym import Tasks
+found = {}
+for task in DATASETS:
+    try:
+        found[task] = [Tasks(task, "test", False)[number] for number in range(12 if task == "list_functions" else 2)]
+    except CoachError:
+        pass
+print(json.dumps(found))
+"""
+
+
+@needs("reasoning_gym")
+def test_each_task_that_is_taken_has_the_same_rows_in_every_process(monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
+    outputs = (subprocess.check_output([sys.executable, "-c", QUESTIONS], timeout=300) for _ in range(2))
+    first, second = (json.loads(output[output.index(b'{"') :]) for output in outputs)
+    assert len(first) > 90 and {"acre", "gsm_symbolic", "list_functions", "pool_matrix", "word_ladder"} < first.keys()
+    assert [task for task in first if first[task] != second[task]] == []
+
+
 @needs("reasoning_gym")
 def test_reasoning_gyms_tasks_are_data_and_pick_their_rule():
     settings = {"eval_data": "reasoning_gym@chain_sum", "max_new_tokens": 4, "num_samples": 2, "entropy_coef": 0.01}
@@ -150,7 +197,7 @@ def test_reasoning_gyms_tasks_are_data_and_pick_their_rule():
         run = train("grpo", data="reasoning_gym@leg_counting", output=output, **settings | own)
         assert [row["reward"] for row in run.metrics] == [0, 0]
     row, rule = reasoning_gym.Tasks("leg_counting", "test", False)[3], load_reward("reasoning_gym")
-    right = reasoning_gym.generator("leg_counting")[2**41 + 3]["answer"]
+    right = reasoning_gym.entry("leg_counting", 3 * 10**9 + 3)["answer"]
     answers = [f"So <answer> {right} </answer>", "<answer>-1</answer>", right, f"<think><answer>{right}</answer>"]
     assert rule([row["prompt"]] * 4, answers, ground_truth=[row["ground_truth"]] * 4) == [1, 0, 0, 0]
 

@@ -1,9 +1,11 @@
 """Logging to Weights & Biases, and to MLflow."""
 
+import atexit
 import inspect
 import json
 import os
 import re
+import sys
 import time
 from dataclasses import fields
 from functools import partial
@@ -146,6 +148,7 @@ class MLflow(Callback):
         from mlflow import MlflowClient, MlflowException, entities
 
         self._stopped, self._entities, output = False, entities, self.trainer.config.output
+        atexit.register(self._end, "FAILED")  # after some errors no hook is called
         try:
             self._client = client = MlflowClient(self._uri)
             if self._id and self.trainer.resumed:
@@ -167,7 +170,7 @@ class MLflow(Callback):
         self._log(metrics)
 
     def on_stop(self) -> None:
-        self._end("KILLED")
+        self._end("FAILED" if isinstance(sys.exception(), Exception) else "KILLED")
 
     def on_fit_end(self) -> None:
         self._end("FINISHED")
@@ -187,7 +190,8 @@ class MLflow(Callback):
             self._client.log_batch(self._id, [self._entities.Metric(*item, now, step) for item in numbers.items()])
 
     def _end(self, status: str) -> None:
-        if self._client and not self._stopped:
+        atexit.unregister(self._end)
+        if self._client and self._id and not self._stopped:
             self._stopped = True
             self._client.set_terminated(self._id, status)
 

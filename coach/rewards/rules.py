@@ -265,7 +265,7 @@ class ReasoningGym(Rule):
         answer, closed, _ = rest.partition("</answer>")
         if not (opened and closed) or turn.rfind("<think>") > turn.rfind("</think>"):
             return UNANSWERED
-        entry = dataset[truth[1]]
+        entry = reasoning_gym.entry(*truth)
         try:
             score = float(dataset.score_answer(answer.strip(), entry))
         except (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError, ValueError):
