@@ -35,7 +35,8 @@ _shown_notes = WeakKeyDictionary[PreTrainedTokenizerBase, set[str]]()
 class EpisodeRunner:
     """Plays many episodes together. Every rank makes the same calls. Close it, or use it in a `with` statement.
 
-    The turns are drawn by `sampler`, by default the one that `config` names, on the weights of `actor`.
+    The turns are drawn by `sampler`, by default the one that `config` names, on the weights of `actor`. Runners
+    that take turns may share a `pool` of environments.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class EpisodeRunner:
         config: EpisodeConfig,
         strategy: Strategy | None = None,
         sampler: Sampler | None = None,
+        pool: EnvironmentPool | None = None,
     ) -> None:
         if config.max_prompt_length:
             raise CoachError("max_prompt_length does not apply to episodes, which are never cut: use max_length")
@@ -58,7 +60,7 @@ class EpisodeRunner:
         self._limit = min(filter(None, [config.max_length, actor.position_limit]), default=None)
         self._has_played, self._batches_with_tool_errors = False, 0
         with self._world.failing_together():
-            self._pool = EnvironmentPool(make_env, config)
+            self._pool = pool or EnvironmentPool(make_env, config)
 
     def tasks(self, split: str) -> list[Task]:
         """The environment's tasks for `train`, `validation` or `test`."""

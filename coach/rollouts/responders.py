@@ -14,6 +14,7 @@ from coach.config.training import OnlineConfig
 from coach.data import Continuation, Encoder, Group, Prompt, load_prompts
 from coach.environments.base import EnvironmentFactory
 from coach.environments.episode import Episode, Start
+from coach.environments.pool import EnvironmentPool
 from coach.environments.runner import EpisodeRunner
 from coach.errors import CoachError
 from coach.experience import Sample, by_prompt
@@ -199,8 +200,11 @@ class EpisodeResponder:
         config: EpisodeConfig,
         strategy: Strategy,
         sampler: Sampler,
+        pool: EnvironmentPool | None = None,
     ) -> None:
-        self.runner = EpisodeRunner(actor, env, tokenizer=tokenizer, config=config, strategy=strategy, sampler=sampler)
+        self.runner = EpisodeRunner(
+            actor, env, tokenizer=tokenizer, config=config, strategy=strategy, sampler=sampler, pool=pool
+        )
         self._size, self._seed = config.num_samples, strategy.seed
 
     def draw(self, prompts: Sequence[Prompt], purpose: str, first_draw: int) -> list[Sample]:
@@ -247,6 +251,8 @@ def make_responders(
     configs = {"train": config, "evaluation": config.for_evaluation()}
     options: dict[str, Any] = {"tokenizer": tokenizer, "strategy": strategy, "sampler": sampler}
     if env is not None:
+        with strategy.world.failing_together():  # one pool, since an idle environment may hold a server's session
+            options["pool"] = EnvironmentPool(env, config)
         return {purpose: EpisodeResponder(actor, env, config=own, **options) for purpose, own in configs.items()}
     options |= {"weights": weights, "limit": limit}
     return {purpose: Responder(actor, rewards, config=own, **options) for purpose, own in configs.items()}

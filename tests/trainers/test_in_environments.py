@@ -180,3 +180,16 @@ def test_grpo_with_tools_raises_the_held_out_reward(tmp_path):
     print({name: (before[name], after[name]) for name in ("eval_reward", "eval_turns")})
     assert before["eval_reward"] < 0.5
     assert after["eval_reward"] > 0.8
+
+
+def test_training_and_evaluation_share_their_environments():
+    """An idle one may still hold a session of a server, which is sized for `parallel_episodes`."""
+    played = set()
+
+    class Counted(Lengths):
+        def reset(self, task):
+            played.add(self)
+            return super().reset(task)
+
+    in_lengths("grpo", TURNS.replace("BODY", "{{ m.content }}"), env=Counted, max_steps=1, parallel_episodes=2)
+    assert len(played) == 2
